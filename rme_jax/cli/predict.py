@@ -16,6 +16,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.argument_default = argparse.SUPPRESS  # so that the defaults are written once, there
     parser.add_argument("survey", nargs="+", help="the logs: CSV (also .gz), XLSX, GPX, KML or GeoJSON")
     parser.add_argument("--buildings", metavar="FILE", help="footprints (GeoJSON, GeoPackage, OSM, ...) or a mask")
+    parser.add_argument("--plan", action="append", metavar="[FLOOR=]IMAGE", help="a floor plan; repeat for each floor")
+    parser.add_argument("--sites", metavar="FILE", help="a list of sites: id, position, and perhaps name and azimuth")
+    parser.add_argument("--against", metavar="FOLDER", help="the results of an earlier survey, to compare with")
     parser.add_argument("--out", metavar="FOLDER", default="coverage", help="where results go (default: coverage)")
     parser.add_argument("--overwrite", action="store_true", help="replace earlier results in that folder")
     parser.add_argument("--at", metavar="FILE", help="a table of positions to predict, written as points.csv")
@@ -41,13 +44,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     places = parser.add_argument_group("geography")
     places.add_argument("--crs", help="the system of x and y, such as EPSG:32617 (default: that of the buildings)")
     places.add_argument("--layer", help="the layer of the buildings, if their file has several")
-    places.add_argument("--pixel_m", type=float, help="a pixel's side, for a mask whose lower left corner is (0, 0)")
+    places.add_argument("--pixel_m", type=_numbers, help="a pixel's side in a plan or mask; `a,b` for two plans")
+    places.add_argument("--positions", metavar="UNIT", help="x and y on a plan: metres or pixels (default: what fits)")
     places.add_argument("--transmitter", type=_pair, metavar="LAT,LON", help="if known; X,Y for a survey in metres")
 
     maps = parser.add_argument_group("maps")
     maps.add_argument("--cell_m", type=float, help="a map cell's side (default: 0.25 m or more, by the survey's size)")
     maps.add_argument("--margin_m", type=float, help="how far past the readings to map (default: by their extent)")
-    maps.add_argument("--threshold_db", type=float, help="report the share of area above this (dBm: -100)")
+    maps.add_argument("--threshold_db", type=float, help="the level that passes (RSRP: -100, Wi-Fi: -67, LoRa: -120)")
     maps.add_argument("--suggest", type=int, metavar="N", help="how many places to measure next (default: 10)")
     maps.add_argument("--max_maps", type=int, metavar="N", help="how many radio cells get a raster (default: 50)")
 
@@ -85,9 +89,14 @@ def run(flags: argparse.Namespace) -> None:
     show([*lines, f"report: {Path(flags.out) / 'report.html'}"], sys.stdout)
 
 
-def _pair(text: str) -> tuple[float, float]:
+def _numbers(text: str) -> tuple[float, ...]:
     try:
-        first, second = map(float, text.split(","))
+        return tuple(map(float, text.split(",")))
     except ValueError:
-        raise argparse.ArgumentTypeError("give two numbers with a comma between them") from None
-    return first, second
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, or numbers with commas between them") from None
+
+
+def _pair(text: str) -> tuple[float, ...]:
+    if len(numbers := _numbers(text)) != 2:
+        raise argparse.ArgumentTypeError("give two numbers with a comma between them")
+    return numbers

@@ -2,40 +2,33 @@
 
 import dataclasses
 import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from affine import Affine
+from jaxtyping import Float, Int
 from scipy.spatial import KDTree
 
 from rme_jax.errors import InputError
+from rme_jax.survey.criteria import Criterion
 from rme_jax.survey.fit.devices import Offsets
 from rme_jax.survey.fit.layer import Estimate, LayerFit, Site
 from rme_jax.survey.fit.suggest import next_places
 from rme_jax.survey.grid import MAX_SIDE, Buildings, Grid, bounds_of, cell_size, within_budget
+from rme_jax.survey.holes import Holes, find_holes
+from rme_jax.survey.map import Map
 from rme_jax.survey.places import clusters, spacing_m
 from rme_jax.survey.read.log import Log
 from rme_jax.survey.read.networks import Layer
+from rme_jax.survey.read.positions import convert, moved
+
+if TYPE_CHECKING:
+    from rme_jax.survey.read.plans import Plan
 
 MAX_MARGIN_M = 250.0
 _LONE_MARGIN_M = 30.0  # round readings too few to have an extent
+_ROOM_M = 10.0  # indoors, the surveyed area reaches this far past the readings, to the walls of their rooms
 _MAX_CELLS = 600_000  # that one map predicts, unless the user chooses the cell size
-
-
-@dataclasses.dataclass(frozen=True)
-class Map:
-    """Signal and its standard deviation, NaN in buildings and where nothing is mapped."""
-
-    grid: Grid
-    db: Float[np.ndarray, "height width"]
-    std_db: Float[np.ndarray, "height width"]
-    heard: Bool[np.ndarray, "height width"]  # False where the signal is only known to be too weak to report
-    building: Bool[np.ndarray, "height width"]
-    surveyed: Bool[np.ndarray, "height width"]  # outdoors, and near a reading or between readings
-
-    def share_above(self, threshold_db: float, deviations: float = 0.0) -> float:
-        """The share of the surveyed area whose signal, less so many standard deviations, reaches the threshold."""
-        above = (self.heard & (self.db - deviations * self.std_db >= threshold_db))[self.surveyed]
-        return float(above.sum() / max(len(above), 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +40,12 @@ class Drawing:
     margin_m: float | None = None
     suggest: int = 10
     max_maps: int = 50
+    plan: "Plan | None" = None
+
+    @property
+    def to_plane(self) -> Affine:
+        """From the user's positions, which may be a plan's pixels, once they are in the plane's system."""
+        return self.plan.to_plane if self.plan else Affine.identity()
 
     def margin(self, xy: Float[np.ndarray, "places 2"]) -> float:
         """How far past these places their map reaches: a quarter of their extent, within bounds."""
@@ -55,16 +54,19 @@ class Drawing:
         return self.margin_m or (usual if len(xy) >= 8 and usual else max(usual, _LONE_MARGIN_M))
 
     def grid(self, xy: Float[np.ndarray, "places 2"], cell_m: float | None = None) -> Grid:
-        """The grid round these places. It ends where a mask image does, if that holds them all."""
+        """The grid round these places. It ends with a plan's building, or where a mask does if that holds them all."""
         bounds, tight = np.array(bounds_of(xy, self.margin(xy))), np.array(bounds_of(xy))
         known = self.buildings and self.buildings.bounds
-        if known and (tight[:2] >= known[:2]).all() and (tight[2:] <= known[2:]).all():
+        if self.plan:  # rooms that nobody entered are mapped too
+            wide, known = bounds_of(xy, self.margin_m or 4 * self.margin(xy)), self.plan.bounds
+            bounds = np.clip(wide, np.tile(known[:2], 2), np.tile(known[2:], 2))
+        elif known and (tight[:2] >= known[:2]).all() and (tight[2:] <= known[2:]).all():
             bounds = np.r_[np.maximum(bounds, known)[:2], np.minimum(bounds, known)[2:]]
         box = bounds_of(bounds.reshape(2, 2))
         return Grid.covering(box, self.cell_m or cell_m or cell_size(box))
 
-    def ground(self, grid: Grid, xy: Float[np.ndarray, "places 2"], margin_m: float) -> tuple[np.ndarray, np.ndarray]:
-        """The buildings, and the surveyed area: the ground between the places, and a rim round them."""
+    def ground(self, grid: Grid, xy: Float[np.ndarray, "places 2"], margin_m: float) -> tuple[np.ndarray, ...]:
+        """The buildings, the cells that can be mapped, and the surveyed ones: between the places, and round them."""
         from scipy import ndimage
 
         building = np.zeros(grid.shape, bool) if self.buildings is None else self.buildings.mask(grid)
@@ -83,7 +85,10 @@ class Drawing:
         near[close] |= ((centres >= xy.min(axis=0) - apart_m / 2) & (centres <= xy.max(axis=0) + apart_m / 2)).all(
             axis=1
         )
-        return building, near & ~building
+        if self.plan is None:
+            return building, ~building, near & ~building
+        inside = self.plan.inside.mask(grid)
+        return building, inside, inside & (near | (distance_m <= min(margin_m, _ROOM_M)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,17 +103,22 @@ class MappedSite:
         return self.fit.name
 
     @property
+    def position(self) -> Float[np.ndarray, "2"] | None:
+        """Where it is listed, or else where the readings place it."""
+        return self.fit.listed.xy if self.fit.listed else self.fit.field.transmitter
+
+    @property
     def places(self) -> Float[np.ndarray, "places 2"]:
         """Where it was listened for. A lone site owns the places with no service too."""
         return self.coverage.fit.evidence.xy if len(self.coverage.sites) == 1 else self.fit.xy
 
     @functools.cached_property
     def map(self) -> Map:
-        """Its level in every outdoor cell round its readings."""
+        """Its level in every cell round its readings that can be mapped."""
         drawing = self.coverage.drawing
         grid = self.coverage.grids.get(id(self.fit)) or drawing.grid(self.places)
-        building, surveyed = drawing.ground(grid, self.places, drawing.margin(self.places))
-        return _painted(grid, building, surveyed, ~building, self.fit.predict(grid.positions(np.argwhere(~building))))
+        building, free, surveyed = drawing.ground(grid, self.places, drawing.margin(self.places))
+        return _painted(grid, building, surveyed, free, self.fit.predict(grid.positions(np.argwhere(free))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +131,7 @@ class Coverage:
     offsets: Offsets
     fit: LayerFit
     drawing: Drawing
+    criterion: Criterion
 
     @functools.cached_property
     def sites(self) -> list[MappedSite]:
@@ -143,7 +154,7 @@ class Coverage:
 
     @functools.cached_property
     def map(self) -> Map:
-        """The best server's. With several sites it covers the surveyed area alone."""
+        """The best server's. Outdoors, that of several sites covers the surveyed area alone."""
         drawing, xy = self.drawing, self.fit.evidence.xy
         if len(self.sites) == 1 and not self.fit.has_envelope:
             drawn = self.sites[0].map
@@ -155,12 +166,13 @@ class Coverage:
                 cell_m *= 2
             while True:
                 grid = drawing.grid(xy, cell_m)
-                building, surveyed = drawing.ground(grid, xy, max(drawing.margin(main), grid.cell_m))
+                building, free, surveyed = drawing.ground(grid, xy, max(drawing.margin(main), grid.cell_m))
                 if drawing.cell_m or surveyed.sum() <= _MAX_CELLS:
                     break
                 cell_m *= 2
-            drawn = _painted(grid, building, surveyed, surveyed, self.fit.best(grid.positions(np.argwhere(surveyed))))
-        if not drawn.surveyed.any():
+            cells = free if drawing.plan else surveyed
+            drawn = _painted(grid, building, surveyed, cells, self.fit.best(grid.positions(np.argwhere(cells))))
+        if not drawn.surveyed.any() and not drawing.plan:
             raise InputError("the buildings cover the whole survey: only outdoors is mapped, so leave out --buildings")
         return drawn
 
@@ -171,6 +183,36 @@ class Coverage:
         server = np.full(served.shape, -1)
         server[served] = self.fit.server(self.map.grid.positions(np.argwhere(served)))
         return server
+
+    @functools.cached_property
+    def share_served(self) -> Float[np.ndarray, "sites"]:
+        """The share of the surveyed area in which each site is the best server."""
+        server = self.server[self.map.surveyed]
+        return np.bincount(server + 1, minlength=len(self.sites) + 1)[1:] / len(server)
+
+    @functools.cached_property
+    def leading(self) -> list[int]:
+        """The sites that serve anywhere, those that serve most first."""
+        return np.argsort(-self.share_served, kind="stable")[: np.count_nonzero(self.share_served)].tolist()
+
+    def as_given(self, xy: Float[np.ndarray, "points 2"]) -> Float[np.ndarray, "points 2"]:
+        """Positions in the system and the unit of the log."""
+        return convert(moved(~self.drawing.to_plane, xy), self.log.plane, self.log.positions.crs)
+
+    @functools.cached_property
+    def overlap(self) -> Int[np.ndarray, "height width"]:
+        """How many sites are within 6 dB of the best server, itself included; 0 where nothing is heard or mapped."""
+        overlap = np.zeros(self.map.grid.shape, int)
+        if self.map.heard.any():
+            overlap[self.map.heard] = self.fit.overlap(self.map.grid.positions(np.argwhere(self.map.heard)))
+        return overlap
+
+    @functools.cached_property
+    def holes(self) -> Holes:
+        """With no threshold there are none."""
+        drawn, threshold_db = self.map, self.criterion.threshold_db
+        failing = drawn.surveyed & (False if threshold_db is None else ~drawn.passes(threshold_db))
+        return find_holes(drawn, threshold_db or 0.0, failing, self.fit.evidence)
 
     @functools.cached_property
     def next_xy(self) -> Float[np.ndarray, "suggested 2"]:

@@ -91,6 +91,10 @@ class Grid:
         cells = np.clip(np.floor(self.coordinates(xy) + 0.5), 0, np.array(self.shape) - 1).astype(int)
         return np.asarray(cells[..., 0]), np.asarray(cells[..., 1])
 
+    def holds(self, xy: Float[np.ndarray, "*points 2"]) -> Bool[np.ndarray, "*points"]:
+        """Which points lie on the grid."""
+        return np.asarray(((xy >= self.bounds[:2]) & (xy <= self.bounds[2:])).all(axis=-1))
+
     def interpolate(
         self, values: Float[np.ndarray, "height width"], xy: Float[np.ndarray, "points 2"]
     ) -> Float[np.ndarray, "points"]:

@@ -1,18 +1,23 @@
 """From a log to the estimator of each of its layers."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from rme_jax.errors import InputError
 from rme_jax.survey.coverage import Coverage, Drawing
+from rme_jax.survey.criteria import criterion_of
 from rme_jax.survey.fit.devices import fit_offsets
 from rme_jax.survey.fit.evidence import WALKS, gather, kind_by_route
 from rme_jax.survey.fit.layer import FEWEST, LayerFit, Settings, find_sites
 from rme_jax.survey.grid import bounds_of, cell_size
+from rme_jax.survey.listing import with_listed
 from rme_jax.survey.read.levels import DBM
 from rme_jax.survey.read.log import Log
+from rme_jax.survey.read.positions import moved
+from rme_jax.survey.read.sites import SiteList
 
 MAX_SITES = 20_000
 _SQUARE_M = 4.0  # the largest square in which readings are averaged, until there are too many
@@ -21,11 +26,22 @@ _SENSITIVITY = {"LTE": -120.0, "NR": -120.0, "UMTS": -110.0, "GSM": -105.0, "CDM
 _TINY = 10  # so few transmitters are mapped however rarely they were heard
 
 
-def fit_layers(log: Log, settings: Settings, drawing: Drawing, kind: str | None) -> list[Coverage]:
-    """The layers that have a site, the largest first. `kind` is the kind of log, if the user says."""
-    layers = [_fit_layer(log, index, settings, drawing, kind, FEWEST) for index in range(len(log.layers))]
-    if not any(layers) and len(log.transmitters) <= _TINY:
-        layers = [_fit_layer(log, index, settings, drawing, kind, 1) for index in range(len(log.layers))]
+def fit_layers(
+    log: Log,
+    settings: Settings,
+    drawings: Sequence[Drawing],
+    kind: str | None,
+    threshold_db: float | None,
+    listed: SiteList | None,
+) -> list[Coverage]:
+    """The layers that have a site, the largest first. Each has its drawing. `kind` is that of the log, if given."""
+    for fewest in (FEWEST, 1)[: 1 + (len(log.transmitters) <= _TINY)]:
+        layers = [
+            _fit_layer(log, index, settings, drawing, kind, threshold_db, listed, fewest)
+            for index, drawing in enumerate(drawings)
+        ]
+        if any(layers):
+            break
     found = [layer for layer in layers if layer]
     sites, by = sum(len(layer.fit.groups) for layer in found), " and ".join(map(repr, log.ids.values()))
     if not sites:
@@ -35,11 +51,18 @@ def fit_layers(log: Log, settings: Settings, drawing: Drawing, kind: str | None)
         )
     if sites > MAX_SITES:
         raise InputError(f"the survey has {sites:,} transmitters by {by}, and the limit is {MAX_SITES:,}: use --where")
-    return sorted(found, key=lambda layer: -np.isfinite(log.db[layer.readings]).sum())
+    return sorted(found, key=lambda layer: (layer.layer.is_mixture, -np.isfinite(log.db[layer.readings]).sum()))
 
 
 def _fit_layer(
-    log: Log, index: int, settings: Settings, drawing: Drawing, kind: str | None, fewest: int
+    log: Log,
+    index: int,
+    settings: Settings,
+    drawing: Drawing,
+    kind: str | None,
+    threshold_db: float | None,
+    listed: SiteList | None,
+    fewest: int,
 ) -> Coverage | None:
     readings, layer = np.flatnonzero(log.layer == index), log.layers[index]
     xy, db, transmitter, device = (values[readings] for values in (log.xy, log.db, log.transmitter, log.device))
@@ -62,7 +85,17 @@ def _fit_layer(
         groups = find_sites(evidence, log.transmitters, fewest)
     if layer.measure == DBM and not log.fell_back[readings][np.isnan(log.db[readings])].all():
         settings = dataclasses.replace(settings, sensitivity_db=_SENSITIVITY.get(layer.technology, np.inf))
-    return Coverage(log, layer, readings, offsets, LayerFit(evidence, settings, groups), drawing) if groups else None
+    if drawing.plan:
+        masts = moved(drawing.to_plane, settings.transmitters[["x", "y"]].to_numpy())
+        settings = dataclasses.replace(
+            settings, transmitters=settings.transmitters.assign(x=masts[:, 0], y=masts[:, 1])
+        )
+    if listed:
+        groups, rows = with_listed(groups, evidence, listed, drawing.to_plane)
+        settings = dataclasses.replace(settings, listed=rows)
+    criterion = criterion_of(layer, log.radio or ("Wi-Fi" if drawing.plan else ""), threshold_db)
+    fit = LayerFit(evidence, settings, groups)
+    return Coverage(log, layer, readings, offsets, fit, drawing, criterion) if groups else None
 
 
 def _kind_by_order(log: Log, readings: np.ndarray) -> str | None:

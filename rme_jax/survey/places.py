@@ -7,6 +7,7 @@ from scipy.spatial import KDTree
 
 SITE_GAP_M = 1000.0
 _STRAY_GAP_M = 10_000.0
+_STRAY_RADII, _STRAY_M = 5.0, 50.0  # a nearer fix is astray if it is this far from the middle of a small survey
 _SPARSE_GAPS = 8  # in a thin survey, a gap must also be this many times the usual distance between readings
 
 
@@ -44,7 +45,7 @@ def clusters(xy: Float[np.ndarray, "points 2"], gap_m: float = SITE_GAP_M) -> In
 
 
 def stray_fixes(xy: Float[np.ndarray, "points 2"]) -> Bool[np.ndarray, "points"]:
-    """Positions that are many kilometres from the survey, and too few to be a survey of their own."""
+    """Positions that are far from the survey, and too few to be a survey of their own."""
     stray = ~(np.abs(xy) < 1e9).all(axis=1)  # the far side of the globe has no place on the plane
     if not stray.all() and np.ptp(xy[~stray], axis=0).max() > _STRAY_GAP_M / 2:
         near = xy[~stray]
@@ -52,4 +53,14 @@ def stray_fixes(xy: Float[np.ndarray, "points 2"]) -> Bool[np.ndarray, "points"]
         first = np.unique(squares(near, 1.0), return_index=True)[1]
         places = np.bincount(cluster[first], minlength=cluster.max() + 1)
         stray[~stray] = ((places <= 3) & (places < places.max() / 4))[cluster]
+    if not stray.all():
+        places = means(squares(xy[~stray], 1.0), xy[~stray])
+        middle, radius_m = body(places)
+        stray |= np.hypot(*(xy - middle).T) > max(_STRAY_RADII * radius_m, _STRAY_M)
     return stray
+
+
+def body(xy: Float[np.ndarray, "places 2"]) -> tuple[Float[np.ndarray, "2"], float]:
+    """The middle of some places, and how far from it all but three lie. Too few to tell reach everywhere."""
+    middle = np.median(xy, axis=0)
+    return middle, float(np.sort(np.hypot(*(xy - middle).T))[-4]) if len(xy) >= 24 else np.inf

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -21,11 +21,17 @@ from rme_jax.survey.fit.layer import Settings
 from rme_jax.survey.fit.suggest import MAX_PLACES
 from rme_jax.survey.grid import Buildings
 from rme_jax.survey.layers import fit_layers
-from rme_jax.survey.points import read_points
+from rme_jax.survey.points import predicted
 from rme_jax.survey.read.flags import Flags, conditions
 from rme_jax.survey.read.levels import UNITS
 from rme_jax.survey.read.log import Log, read_log
+from rme_jax.survey.read.places import read_places
 from rme_jax.survey.read.positions import convert, parse_crs
+from rme_jax.survey.read.sites import SiteList, read_sites
+from rme_jax.survey.read.tables import write_table
+
+if TYPE_CHECKING:
+    from rme_jax.survey.change import Change
 
 DEFAULT_MODEL = "pretrained"
 _TRANSMITTER_REACH_M = 50_000.0
@@ -40,6 +46,8 @@ class SurveyResult:
     skipped_points: dict[str, int]  # lines of that file which are no rows, by reason
     model: str
     threshold_db: float | None
+    changes: "list[Change | None]"  # of each layer, since the survey of `against`
+    listed: SiteList | None
 
     @property
     def coverage(self) -> Coverage:
@@ -51,7 +59,7 @@ class SurveyResult:
         """What `summary.json` holds."""
         from rme_jax.survey.report.summary import summarize
 
-        return summarize(self.layers, self.model, self.threshold_db)
+        return summarize(self.layers, self.model, self.changes, self.listed)
 
 
 def predict_survey(
@@ -60,6 +68,10 @@ def predict_survey(
     out: StrPath | None = None,
     *,
     at: StrPath | None = None,
+    sites: StrPath | None = None,
+    against: StrPath | None = None,
+    plan: StrPath | Sequence[StrPath] | Mapping[Any, StrPath] | None = None,
+    positions: str | None = None,
     model: StrPath | Model = DEFAULT_MODEL,
     overwrite: bool = False,
     where: str | Sequence[str] | Mapping[str, Any] = (),
@@ -77,7 +89,7 @@ def predict_survey(
     log: str | None = None,
     crs: str | None = None,
     layer: str | None = None,
-    pixel_m: float | int | None = None,
+    pixel_m: float | int | Sequence[float | int] | None = None,
     cell_m: float | int | None = None,
     margin_m: float | int | None = None,
     transmitter: tuple[float | int, float | int] | None = None,
@@ -89,12 +101,20 @@ def predict_survey(
     """Turn logs into coverage maps, and write them to the folder `out` if one is given.
 
     The arguments are the flags of `rme predict`. `model` may also be what `rme_jax.load` returned. `transmitter` is
-    (latitude, longitude), or (x, y) for a survey in those. With `at` and no `out`, the maps and the summary are made
-    only if they are asked for. Bad input raises `InputError`.
+    (latitude, longitude), or (x, y) for a survey in those. `plan` may map floors to files. With `at` and no `out`, the
+    maps and the summary are made only if they are asked for. Bad input raises `InputError`.
     """
     paths = [Path(path).expanduser() for path in ([survey] if isinstance(survey, str | os.PathLike) else survey)]
-    buildings, out, at = (None if path is None else Path(path).expanduser() for path in (buildings, out, at))
-    pixel_m, cell_m, margin_m = _length("pixel_m", pixel_m), _length("cell_m", cell_m), _length("margin_m", margin_m)
+    buildings, out, at, sites, against = (
+        None if path is None else Path(path).expanduser() for path in (buildings, out, at, sites, against)
+    )
+    scales = [] if pixel_m is None else np.ravel(pixel_m).astype(float).tolist()
+    for flag, metres in [*(("pixel_m", scale) for scale in scales), ("cell_m", cell_m), ("margin_m", margin_m)]:
+        if metres is not None and not 0.001 <= metres <= 1e5:
+            raise InputError(f"--{flag} must be a length in metres, from 0.001 to 100000")
+    cell_m, margin_m, threshold_db = (
+        None if value is None else float(value) for value in (cell_m, margin_m, threshold_db)
+    )
     for wrong, message in [
         (not paths, "name at least one log"),
         (not 0 <= suggest <= MAX_PLACES, f"--suggest must be from 0 to {MAX_PLACES}"),
@@ -102,14 +122,26 @@ def predict_survey(
         (threshold_db is not None and not math.isfinite(threshold_db), "--threshold_db must be a number"),
         (unit is not None and unit.lower() not in UNITS, f"--unit must be one of {', '.join(UNITS)}"),
         (log not in (None, SERVING, SCANS, WALKS), f"--log must be {SERVING}, {SCANS} or {WALKS}"),
+        (bool(plan and buildings), "give --plan for a survey indoors or --buildings for one outdoors, not both"),
+        (not plan and (len(scales) > 1 or bool(positions)), "--positions, and several --pixel_m, need --plan"),
     ]:
         if wrong:
             raise InputError(message)
+    if plan:
+        from rme_jax.survey.read.plans import plan_files, read_plans
+    plans = plan_files(plan) if plan else []
     if out is not None:
         from rme_jax.survey.report import folder
 
-        inputs = [*paths, *filter(None, (buildings, at))]
+        inputs = [*paths, *(path for _, path in plans), *filter(None, (buildings, at, sites))]
+        inputs += [against / folder.SUMMARY] if against else []
         folder.check(out, overwrite, inputs, folder.USUAL + ["points.csv"] * bool(at))
+
+    if against:
+        from rme_jax.survey.change import compare
+        from rme_jax.survey.read.earlier import read_earlier
+
+        earlier = read_earlier(against)
 
     system = claimed = None
     if buildings:
@@ -125,15 +157,19 @@ def predict_survey(
     flags = Flags(*columns, unit=unit and unit.lower(), sheet=sheet, where=conditions(where))  # type: ignore[misc, arg-type]
     readings = read_log(paths, flags, system)
     reach_m = 2 * (margin_m or MAX_MARGIN_M)
-    footprints = read_buildings(buildings, claimed, readings, reach_m, layer, pixel_m) if buildings else None
-    points = read_points(at, readings, system) if at else None
-
+    footprints = read_buildings(buildings, claimed, readings, reach_m, layer, *scales) if buildings else None
+    points = read_places(at, readings, system) if at else None
+    listed = read_sites(sites, readings, system) if sites else None
     name, settings = _settings(model, footprints, _with_mast(readings, transmitter))
-    layers = fit_layers(readings, settings, Drawing(footprints, cell_m, margin_m, suggest, max_maps), log)
-    threshold_db = None if threshold_db is None else float(threshold_db)
-    result = SurveyResult(
-        layers, points and points.predicted(layers), points.table.skipped if points else {}, name, threshold_db
-    )
+    drawings = [Drawing(footprints, cell_m, margin_m, suggest, max_maps)] * len(readings.layers)
+    if plans:
+        readings, floors = read_plans(plans, scales, positions, readings)
+        drawings = [dataclasses.replace(drawings[0], plan=floor) for floor in floors]
+
+    layers = fit_layers(readings, settings, drawings, log, threshold_db, listed)
+    changes: list[Change | None] = compare(layers, earlier) if against else [None for _ in layers]
+    answers, skipped = (predicted(points, layers), points.table.skipped) if points else (None, {})
+    result = SurveyResult(layers, answers, skipped, name, threshold_db, changes, listed)
     if out is not None or at is None:
         if progress:
             progress(f"mapping {sum(len(each.sites) for each in layers):,} sites from {len(readings.db):,} readings")
@@ -143,14 +179,10 @@ def predict_survey(
 
             with folder.replacing(out, overwrite, inputs, summary) as draft:
                 title = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-                write_results(draft, layers, summary, title, result.points, points.table if points else None)
+                write_results(draft, layers, changes, summary, title)
+                if points and answers is not None:
+                    write_table(draft / "points.csv", answers, points.table)
     return result
-
-
-def _length(flag: str, metres: float | int | None) -> float | None:
-    if metres is not None and not 0.01 <= metres <= 1e5:
-        raise InputError(f"--{flag} must be a length in metres, from 0.01 to 100000")
-    return None if metres is None else float(metres)
 
 
 def _with_mast(log: Log, given: tuple[float | int, float | int] | None) -> pd.DataFrame:

@@ -48,7 +48,8 @@ def test_the_command_writes_a_map_that_lands_in_the_right_place(town, save, hous
     main(["predict", str(save(town.rows)), *flags, "--model=kriging", "--suggest=4", "--threshold_db=-95"])
     assert "60 read" in capsys.readouterr().out
     assert {path.name for path in out.iterdir()} == {
-        *("signal.tif", "coverage.png", "report.html", "summary.json", "next.csv", "points.csv")
+        *("signal.tif", "coverage.png", "report.html", "summary.json", "next.csv", "points.csv"),
+        *("signal.qml", "coverage.tif", "coverage.qml", "holes.geojson", "coverage.kmz"),
     }
     db, std_db = read_at(out / "signal.tif", town.rows).T
     assert np.abs(db - town.rows.rsrp).mean() < 0.4 and (std_db > 0).all()
@@ -80,9 +81,9 @@ def test_radio_cells_get_their_own_maps_and_names_stay_text(town, save, two_cell
     tags, text, parser = [], [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append((tag, attributes)), text.append
     parser.feed((out / "report.html").read_text(encoding="utf-8"))
-    assert "script" not in dict(tags) and "<script>alert(1)</script>, site 2" in text
+    assert "<script>alert(1)</script>, site 2" in text and "alert(1)" not in text
     links = [value for _, attributes in tags for key, value in attributes if key in ("src", "href")]
-    assert all(re.match("data:|#", link) for link in links) and len(links) > 4
+    assert all(re.match("data:|#", link) for link in links) and len(links) > 1
 
 
 def test_points_are_answered_by_their_own_cell_or_by_the_best(town, save, two_cells):

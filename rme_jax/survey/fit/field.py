@@ -16,6 +16,7 @@ from rme_jax.survey.fit.censoring import matched
 from rme_jax.survey.fit.power_law import PowerLaw, fit_power_law, spread_m
 from rme_jax.survey.fit.priors import Priors
 from rme_jax.survey.places import spacing_m
+from rme_jax.survey.read.sites import Listed
 
 _SEARCHED, _WEIGHED = 128, 80  # about so many readings place the mast, and are in one subset of the likelihood
 _PATCH = 256  # the trend carries what far readings say, so boxes need fewer of them
@@ -90,6 +91,7 @@ def fit_field(
     *,
     one_source: bool = True,
     mast: Float[np.ndarray, "2"] | None = None,
+    listed: Listed | None = None,
 ) -> Field:
     """Fit readings at distinct places. Where `censored`, the level was at most `db`."""
     heard = np.flatnonzero(~censored)
@@ -105,7 +107,8 @@ def fit_field(
             return shadowing
         points = kriging.Points.plain(xy[searched], shadowing.range_m)
         covariance = sill * points.covariance(points) + np.diag(sill * max(fading, 0.01) + doubt[searched])
-        law = fit_power_law(xy[searched], value[searched], covariance, xy[heard].mean(axis=0), radius_m, priors, mast)
+        centre = xy[heard].mean(axis=0)
+        law = fit_power_law(xy[searched], value[searched], covariance, centre, radius_m, priors, mast, listed)
         return dataclasses.replace(shadowing, law=law, middle_db=float(law(xy[searched])[0].mean()))
 
     def propagate(points: kriging.Points, trend: np.ndarray) -> None:

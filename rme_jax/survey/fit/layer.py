@@ -5,7 +5,7 @@ Everything is fitted when it is first asked for, so cost follows the question.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +20,13 @@ from rme_jax.survey.fit.field import Field, fit_field
 from rme_jax.survey.fit.grid_model import GridModel, Joined
 from rme_jax.survey.fit.priors import DEFAULT, Priors
 from rme_jax.survey.places import clusters
+from rme_jax.survey.read.sites import Listed
 
 FEWEST = 3  # places; a transmitter heard at fewer has no map
 _FEW_SITES = 8  # of more, only those that are strong nearby compete for a place
 _MARGIN_DB = 3.0  # a phone stays with its cell until another is this much stronger
+OVERLAP_DB = 6.0  # a server within this of the best competes with it
+_RULED_OUT, _WELL_AWAY = -np.log(100), 0.5  # log odds, and radii of a site's readings
 _FADE_DB = 10.0  # a signal that is lost within this of the weakest level has faded out
 
 
@@ -44,6 +47,7 @@ class Settings:
     power_law: bool = True
     model: GridModel | None = None
     priors: Priors = DEFAULT
+    listed: Mapping[tuple[int, str], Listed] = dataclasses.field(default_factory=dict)  # by transmitter and site's name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +68,11 @@ class Site:
     def db(self) -> Float[np.ndarray, "levels"]:
         return self.layer.evidence.db[self.rows]
 
+    @property
+    def listed(self) -> Listed | None:
+        """Its row in the user's list of sites."""
+        return self.layer.settings.listed.get((self.transmitter, self.name))
+
     @functools.cached_property
     def floor_db(self) -> float | None:
         """The receiver's noise floor, if readings sit on it."""
@@ -78,10 +87,25 @@ class Site:
             own = ~silent[evidence.place[self.rows]]
             xy, db = np.vstack([xy[own], evidence.xy[silent]]), np.append(db[own], [evidence.weakest_db] * silent.sum())
             censored = np.append(censored[own], [True] * silent.sum())
-        fit = functools.partial(fit_field, priors=settings.priors, one_source=settings.power_law, mast=self.mast)
+        fit = functools.partial(
+            fit_field, priors=settings.priors, one_source=settings.power_law, mast=self.mast, listed=self.listed
+        )
         if settings.model is None or not any(site is self for site in self.layer.largest(_FEW_SITES)):
             return fit(xy, db, censored)
         return settings.model.join(fit, xy, db, censored, self.mast, lone=len(self.layer.sites) == 1)
+
+    @property
+    def closed_form(self) -> Field:
+        """Its field without the grid model's opinion."""
+        return self.field.field if isinstance(self.field, Joined) else self.field
+
+    @property
+    def misplaced(self) -> bool:
+        """Whether the readings all but rule out its listed position, in favour of one well away from it."""
+        if self.listed is None or (law := self.closed_form.shadowing.law) is None:
+            return False
+        apart = np.linalg.norm(law.position - self.listed.xy) / self.closed_form.shadowing.radius_m
+        return bool(law.listed_odds < _RULED_OUT and apart > _WELL_AWAY)
 
     @functools.cached_property
     def _heard(self) -> Bool[np.ndarray, "places"]:
@@ -187,6 +211,12 @@ class LayerFit:
             self.evidence.kind == SCANS and (len(floors) < 2 or max(floors) - min(floors) < 2)
         )
 
+    @property
+    def fading_db(self) -> float:
+        """The part of the best server's deviation that belongs to one reading, and not to the map."""
+        fields = [self.envelope] if self.has_envelope else [site.closed_form for site in self.largest(_FEW_SITES)]
+        return float(np.sqrt(np.median([field.sill * field.fading for field in fields])))
+
     def best(self, xy: Float[np.ndarray, "points 2"]) -> Estimate:
         """The best server's level."""
         if not self.has_envelope:
@@ -214,6 +244,15 @@ class LayerFit:
             server[(strongest[0] > strongest[1])[evidence.tree.query(xy)[1]]] = -1
         return server
 
+    def overlap(self, xy: Float[np.ndarray, "points 2"]) -> Int[np.ndarray, "points"]:
+        """How many sites are heard within `OVERLAP_DB` of the strongest, itself included."""
+        contenders = self._contenders(xy, range(len(self.sites)), OVERLAP_DB + _MARGIN_DB)
+        estimates = [self.sites[index].predict(xy[points]) for index, points in contenders]
+        db = np.concatenate([np.where(estimate.heard, estimate.db, -np.inf) for estimate in estimates])
+        point, best = np.concatenate([points for _, points in contenders]), np.full(len(xy), -np.inf)
+        np.maximum.at(best, point, db)
+        return np.maximum(np.bincount(point[db > best[point] - OVERLAP_DB], minlength=len(xy)), 1)
+
     def strongest(
         self, xy: Float[np.ndarray, "points 2"], among: Sequence[int] | None = None
     ) -> tuple[Estimate, Int[np.ndarray, "points"]]:
@@ -228,13 +267,14 @@ class LayerFit:
                 target[points[better]] = values[better]
         return best, server
 
-    def _contenders(self, xy: np.ndarray, among: Sequence[int]) -> list[tuple[int, np.ndarray]]:
-        """Each site that may be the strongest somewhere, with those points."""
+    def _contenders(self, xy: np.ndarray, among: Sequence[int], within_db: float = 0) -> list[tuple[int, np.ndarray]]:
+        """Each site that may be the strongest somewhere, or `within_db` of it, with those points."""
         evidence, owners = self.evidence, [self.sites[index].transmitter for index in among]
+        shown = evidence.kind == SCANS if within_db else evidence.complete  # whether one place shows all contenders
         if (
             len(among) == 1
             or not len(xy)
-            or (len(among) <= _FEW_SITES and not evidence.complete and len(set(owners)) == len(owners))
+            or (len(among) <= _FEW_SITES and not shown and len(set(owners)) == len(owners))
         ):
             return [(index, np.arange(len(xy))) for index in among]
         rows = np.concatenate([self.sites[index].rows for index in among])
@@ -245,13 +285,11 @@ class LayerFit:
                 "db": evidence.db[rows],
             }
         )
-        leaders = (
-            levels.sort_values("db", ascending=False, kind="stable")
-            .groupby("place")
-            .head(1 if evidence.complete else 2)
-        )
+        levels = levels.sort_values("db", ascending=False, kind="stable")
+        ranked = levels.groupby("place").db
+        leaders = levels[(ranked.cumcount() < (1 if shown else 2)) | (levels.db > ranked.transform("max") - within_db)]
         places = leaders.place.unique()
-        count = min(len(places), 4 if evidence.complete else 32)
+        count = min(len(places), 4 if shown else 32)
         near = places[KDTree(evidence.xy[places]).query(xy, range(1, count + 1))[1]]
         at_place = _incidence(leaders.place.to_numpy(), leaders.site.to_numpy(), (len(evidence.xy), len(self.sites)))
         reach = (

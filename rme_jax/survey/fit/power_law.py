@@ -15,9 +15,11 @@ from scipy import linalg, special
 from scipy.spatial.distance import cdist
 
 from rme_jax.survey.fit.priors import Priors
+from rme_jax.survey.read.sites import Listed
 
 _TRIED, _KEPT = 96, 24  # masts in each of three proposals, and draws from the posterior
 _CHUNK = 2048
+_RECEIVER_M = 1.5
 _REACHES = np.array([1] * 11 + [30])  # the mast is usually amid its readings, but a patch may be heard from afar
 # Evenly spread draws (Roberts' R3 sequence), so that a fit has no seed and little sampling noise.
 _UNIFORM = (0.5 + np.arange(1, 3 * _TRIED + 1)[:, None] / 1.2207440846 ** np.arange(1, 4)) % 1
@@ -32,6 +34,7 @@ class PowerLaw:
     masts: Float[np.ndarray, "draws 3"]  # east, north and height, in metres
     coefficients: Float[np.ndarray, "draws 4"]  # power, path-loss exponent, and the gain to the east and the north
     errors: Float[np.ndarray, "draws 4"]  # a draw of each one's error
+    listed_odds: float = -np.inf  # log odds that the mast stands where a list says, from even ones
 
     @property
     def position(self) -> Float[np.ndarray, "2"]:
@@ -58,19 +61,23 @@ def fit_power_law(
     radius_m: float,
     priors: Priors,
     mast: Float[np.ndarray, "2"] | None = None,
+    listed: Listed | None = None,
 ) -> PowerLaw:
-    """Fit readings whose shadowing and fading have about this `covariance`. The mast is searched for unless given."""
+    """Fit readings whose shadowing and fading have about this `covariance`.
+
+    The mast is searched for unless given. A `listed` site is one more hypothesis, which the readings may overrule.
+    """
     whiten = linalg.lapack.dtrtri(linalg.cholesky(covariance, check_finite=False))[0].astype(np.float32)
-    mean = np.array([db.mean(), priors.exponent, 0, 0])
     std = np.array([100, priors.exponent_std, priors.sector_db, priors.sector_db], np.float32)
     target = (db - db.mean()).astype(np.float32) @ whiten
 
-    def regress(masts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def regress(masts: np.ndarray, gains: Any = (0, 0)) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        mean = np.array([db.mean(), priors.exponent, *gains])
         features = _features(masts, xy)
         middle = features[:, 1].mean(axis=1)  # centred, so that the power's prior holds at any scale
         features[:, 1] -= middle[:, None]
         design = (features.reshape(-1, len(db)) @ whiten).reshape(features.shape)
-        misfit = target - np.float32(priors.exponent) * design[:, 1]
+        misfit = target - mean[1:].astype(np.float32) @ design[:, 1:]
         design *= std[:, None]
         design, misfit = design.astype(float), misfit.astype(float)
         precision, pull = design @ design.transpose(0, 2, 1) + np.eye(4), design @ misfit[..., None]
@@ -102,13 +109,26 @@ def fit_power_law(
         log_weight = _posterior(masts, found, proposals)
         fitted, precision = (np.concatenate([part[index] for part in found]) for index in (1, 2))
 
+    odds = -np.inf
+    if listed is not None and mast is None:
+        there = np.column_stack([listed.xy + priors.listed * radius_m * _NORMAL[0], heights[0]])
+        if np.isfinite(listed.height_m):  # the other heights stay, since a flatter peak also stands for a tilt
+            there[::2, 2] = max(listed.height_m - _RECEIVER_M, 0.5)
+        azimuth = np.radians(listed.azimuth_deg)
+        gains = np.nan_to_num(2 * priors.sector_db * np.array([np.sin(azimuth), np.cos(azimuth)]))
+        # A quarter of the draws ignore the azimuth: lists give 0 for an omni, and sectors get swapped.
+        parts = regress(there[: _TRIED // 4]), regress(there[_TRIED // 4 :], gains)
+        odds = float(special.logsumexp(np.r_[parts[0][0], parts[1][0]]) - special.logsumexp(log_weight))
+        log_weight, fitted, precision = map(np.concatenate, zip((log_weight, fitted, precision), *parts, strict=True))
+        masts = np.vstack([masts, there])
+
     kept = _resampled(log_weight, _KEPT)
     errors = np.linalg.solve(np.linalg.cholesky(precision[kept]).transpose(0, 2, 1), _SHAKE)[..., 0] * std
     coefficients, middle = fitted[kept, :4], fitted[kept, 4]
     coefficients[:, 1] = np.maximum(coefficients[:, 1], 0)  # no signal grows with distance
     for values in (coefficients, errors):
         values[:, 0] -= values[:, 1] * middle
-    return PowerLaw(masts[kept], coefficients, errors)
+    return PowerLaw(masts[kept], coefficients, errors, odds)
 
 
 def spread_m(masts: Float[np.ndarray, "draws 2"]) -> float:

@@ -12,6 +12,7 @@ class Priors:
     sector_db: float = 4.0  # of an antenna's pattern
     reach: float = 0.5  # of the mast from the middle of its readings
     height: float = 0.15  # of the mast, within a factor of 3
+    listed: float = 0.05  # how far from its listed position a mast may seem to stand
     residual_db: float = 5.0  # shadowing and fading together
     readings: float = 6.0  # that figure weighs as much as this many
     range: float = 0.5  # of shadowing

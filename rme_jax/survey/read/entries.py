@@ -60,6 +60,8 @@ def read_entries(
     frame, used = _unfolded(labels, signals, ids, technology, shared)
     frame["scan"] = frame.row if wide else labels.scans(positions)[frame.row.to_numpy()]
     rows.mark_silence(labels, signals, frame)
+    if ssid := _add_wlan(labels, frame, flags, by):
+        used = [(role, column) for role, column in used if role != "ssid"] + [("operator", ssid)]
     faults = {
         rows.ELSEWHERE: elsewhere & np.isin(np.arange(len(table)), frame.row[frame.db.notna()]),
         "relayed by another node": rows.relayed(labels),
@@ -76,6 +78,17 @@ def read_entries(
     )
     filler_db = max(signal.filler_db for signal in signals)
     return Entries(table, frame, positions, masts, dict(reversed(used)), read, spare, notes, filler_db, faults)
+
+
+def _add_wlan(labels: Labels, frame: pd.DataFrame, flags: Flags, by: list[str] | None) -> str | None:
+    """Give each Wi-Fi reading its SSID as `wlan`, unless the flags say what a network is. Returns the column."""
+    columns = [name.column for name in labels.names if name.role == "ssid"]
+    wifi = ((frame.technology == "Wi-Fi") & frame.db.notna()).to_numpy()
+    if not columns or not wifi.any() or flags.network or by == [] or columns[0] in (by or ()):
+        return None
+    ssid = frame.ssid.array if "ssid" in frame else labels[columns[0]][frame.row.to_numpy()]
+    frame["wlan"] = recoded(np.where(wifi, ssid.codes, -1), ssid.categories)
+    return columns[0]
 
 
 def _with_known_layout(table: Table) -> Table:

@@ -21,6 +21,7 @@ from rme_jax.survey.read.mixing import unread_labels
 from rme_jax.survey.read.names import CARRIERS, IDS, is_known
 from rme_jax.survey.read.networks import Layer, with_layers, with_networks
 from rme_jax.survey.read.positions import Positions, check_positions, convert
+from rme_jax.survey.read.radios import radio_of
 from rme_jax.survey.read.rows import ELSEWHERE, NoSuchRow
 from rme_jax.survey.read.tables import Table, listed, name_key, recoded
 
@@ -39,9 +40,12 @@ class Log:
     layer: Int[np.ndarray, "readings"]  # into `layers`, of which the first has most readings
     device: Int[np.ndarray, "readings"]  # into `devices`
     db: Float[np.ndarray, "readings"]  # NaN where nothing was heard
-    fell_back: Bool[np.ndarray, "readings"]  # nothing was heard of this layer, but an older technology was
+    fell_back: Bool[
+        np.ndarray, "readings"
+    ]  # nothing was heard of this layer, but an older technology or another SSID was
     transmitters: pd.DataFrame  # title, whether its id is `unique` or it is `nameless`, its `x` and `y`, and each id
     layers: list[Layer]
+    radio: str  # what the columns suggest, for layers that name no technology
     devices: list[str]
     plane: pyproj.CRS | None
     positions: Positions  # a few, as the first file has them
@@ -179,6 +183,7 @@ def read_log(paths: Sequence[StrPath], flags: Flags, crs: pyproj.CRS | None) -> 
         fell_back=(used.silence == silence.FALLBACK).to_numpy(),
         transmitters=_transmitters(frame[heard], transmitter[heard], roles),
         layers=layers,
+        radio=radio_of(entries),
         devices=["(blank)" if pd.isna(name) else name for name in phones],
         plane=plane,
         positions=dataclasses.replace(

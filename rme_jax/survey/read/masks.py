@@ -17,11 +17,10 @@ from rasterio.transform import Affine, array_bounds
 from rme_jax.errors import InputError
 from rme_jax.survey.grid import Bounds, Grid, bounds_of
 from rme_jax.survey.read.log import Log
-from rme_jax.survey.read.positions import convert
+from rme_jax.survey.read.positions import LOCAL, convert, moved
 
 MAX_PIXELS = 1 << 28
 DRIVERS = {".tif": "GTiff", ".tiff": "GTiff", ".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP"}
-_PLANE = pyproj.CRS.from_epsg(3857)  # rasterio resamples only between named systems; this stands for a local one
 _OTHER_COLOUR = 40  # of 255 in some band; JPEG's noise is less
 
 
@@ -58,7 +57,8 @@ class MaskImage:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
+    """An image, by the driver that its suffix names. Other drivers follow links to files and servers."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         try:
@@ -70,31 +70,39 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def claimed_crs(path: Path) -> Any:
     """That of the image, or else of the .prj beside its world file, which GDAL does not read."""
-    with _opened(path) as image:
+    with opened(path) as image:
         beside = (
             other.read_text(errors="replace") for other in map(path.with_suffix, (".prj", ".PRJ")) if other.is_file()
         )
         return image.crs or (None if image.transform.is_identity else next(beside, None))
 
 
-def read_mask(path: Path, crs: pyproj.CRS | None, log: Log, pixel_m: float | None) -> tuple[MaskImage | None, Bounds]:
-    """The mask, or None if no reading lies on it; and its extent in its own system."""
+def placement(
+    path: Path, crs: pyproj.CRS | None, log: Log, pixel_m: float | None, height: int | None = None
+) -> tuple[pyproj.CRS, pyproj.CRS, Affine]:
+    """An image's system, the survey's plane, and the map from its pixels to its system. `crs` is what it claims."""
     if crs is not None and log.plane is None:
         raise InputError(f"{path} is in degrees and the survey in metres: name the survey's system with --crs")
-    crs, plane = crs or log.positions.crs or _PLANE, log.plane or _PLANE
-    with _opened(path) as image:
+    with opened(path) as image:
+        transform, height = image.transform, height or image.height
+    if transform.is_identity:
+        if log.positions.in_degrees:
+            raise InputError(f"{path} has no place on Earth: use a GeoTIFF, a world file, or a survey in x and y")
+        if pixel_m is None:
+            raise InputError(f"{path} has no scale: give a pixel's side with --pixel_m")
+        transform = Affine(pixel_m, 0, 0, 0, -pixel_m, height * pixel_m)
+    return crs or log.positions.crs or LOCAL, log.plane or LOCAL, transform
+
+
+def read_mask(path: Path, crs: pyproj.CRS | None, log: Log, pixel_m: float | None) -> tuple[MaskImage | None, Bounds]:
+    """The mask, or None if no reading lies on it; and its extent in its own system."""
+    crs, plane, transform = placement(path, crs, log, pixel_m)
+    with opened(path) as image:
         if image.height * image.width > MAX_PIXELS:
             raise InputError(f"{path} is past the limit of {MAX_PIXELS:,} pixels: crop it to the survey")
-        transform = image.transform
-        if transform.is_identity:
-            if log.positions.in_degrees:
-                raise InputError(f"{path} has no place on Earth: use a GeoTIFF, a world file, or a survey in x and y")
-            if pixel_m is None:
-                raise InputError(f"{path} has no scale: give a pixel's side with --pixel_m")
-            transform = Affine(pixel_m, 0, 0, 0, -pixel_m, image.height * pixel_m)
         extent = array_bounds(image.height, image.width, transform)
         xy = convert(log.xy[:: len(log.xy) // 5000 + 1], plane, crs)
-        pixels = np.floor(np.column_stack([xy, np.ones(len(xy))]) @ np.reshape(~transform, (3, 3))[1::-1].T)
+        pixels = np.floor(moved(~transform, xy))[:, ::-1]
         visited = tuple(pixels[((pixels >= 0) & (pixels < image.shape)).all(axis=1)].astype(int).T)
         if not len(visited[0]):
             return None, extent
@@ -102,11 +110,13 @@ def read_mask(path: Path, crs: pyproj.CRS | None, log: Log, pixel_m: float | Non
     if not built.any():
         raise InputError(f"{path} shows no building: it is blank")
     if built.mean() > 0.6 and coloured:
-        raise InputError(f"{path} is a map of many things, and no mask: draw the buildings alone, on a plain ground")
+        raise InputError(
+            f"{path} is a map of many things, and no mask: give a floor plan as --plan, or draw the buildings alone"
+        )
     if built[visited].mean() > 0.8:
         raise InputError(
             f"{built[visited].mean():.0%} of the readings lie in the buildings of {path}, and only outdoors is mapped: "
-            "invert the image if its walls are dark, or leave out --buildings"
+            "give a floor plan as --plan, or invert the image if its buildings are dark"
         )
     return MaskImage(built.astype(np.uint8) * 255, transform, crs, plane), extent
 

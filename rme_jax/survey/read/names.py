@@ -74,7 +74,8 @@ CARRIERS = ("arfcn", "channel", "frequency", "band")
 _NEIGHBOUR = "neighbor neighbour neighbors neighbours nbr neigh nb nrx detected listed monitored other scell secondary"
 _FILLER = (
     "id serving pcell primary connected first all rx received receiver measured current value avg average mean median "
-    "gps pos position coord coordinate deg degrees decimal m meters metres dl downlink home of the ue in"
+    "gps pos position coord coordinate deg degrees decimal m meters metres px pixel pixels "
+    "dl downlink home of the ue in"
 )
 _LABEL_FILLER = frozenset(["no", "number", "code", "name", "index", "indicator"])  # "floor number" is the floor
 _SOURCES = frozenset(["cell", "gateway", "ap", "beacon"])  # "gateway RSSI" is plain RSSI

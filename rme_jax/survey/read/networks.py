@@ -9,12 +9,14 @@ from jaxtyping import Int
 
 from rme_jax.errors import InputError
 from rme_jax.survey.read import silence
-from rme_jax.survey.read.identity import codes_of, numbered
+from rme_jax.survey.read.identity import codes_of, fold, numbered
 from rme_jax.survey.read.levels import DBM
 from rme_jax.survey.read.names import CELLULAR
 from rme_jax.survey.read.tables import listed, recoded
 
 MAX_LAYERS = 100
+OTHER_WLANS = "other networks"
+_WLANS = 12  # so many SSIDs get layers of their own
 _OLDER = {"NR": ("LTE", "UMTS", "GSM"), "LTE": ("UMTS", "GSM", "CDMA"), "UMTS": ("GSM",)}  # what a phone falls back on
 
 
@@ -29,6 +31,28 @@ class Layer:
     @property
     def technology(self) -> str:
         return self.labels["technology"]
+
+    @property
+    def network(self) -> str:
+        """What it is of, whatever its floor."""
+        return ", ".join(
+            filter(None, (self.labels.get("operator"), self.technology, self.measure * (self.measure != DBM)))
+        )
+
+    @property
+    def storey(self) -> str:
+        """Its building and floor."""
+        return " ".join(filter(None, map(self.labels.get, ("building", "floor"))))
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether it holds the hidden and the rarely heard Wi-Fi networks, which together cover nobody."""
+        return self.labels.get("operator") == OTHER_WLANS
+
+
+def agrees(label: str, said: str | None) -> bool:
+    """Whether a layer's label is what a row says. An operator's may end in its MCC and MNC, which may lose a zero."""
+    return said is None or said.lstrip("0") in (fold(label).lstrip("0"), fold(label).partition(" (")[0])
 
 
 def with_networks(frame: pd.DataFrame) -> pd.DataFrame:
@@ -47,7 +71,21 @@ def with_networks(frame: pd.DataFrame) -> pd.DataFrame:
     cellular = (frame.technology.isin(CELLULAR) | (codes_of(frame, "pci") >= 0)).to_numpy().astype(int)
     for whole in (source, frame.scan.to_numpy()):
         name = _filled_within(name, numbered(whole, cellular))
-    return frame.assign(operator=name)
+    return frame.assign(operator=_with_wlans(name, frame) if "wlan" in frame else name)
+
+
+def _with_wlans(operator: pd.Categorical, frame: pd.DataFrame) -> pd.Categorical:
+    """A Wi-Fi network is an SSID. Those heard at most places keep their names, and the rest share one."""
+    wifi = (frame.technology == "Wi-Fi").to_numpy()
+    ssid = _filled_within(frame.wlan.array, np.where(wifi, codes_of(frame, "mac"), -1))
+    visits = pd.DataFrame({"ssid": ssid.codes, "x": frame.x, "y": frame.y})[ssid.notna()].drop_duplicates()
+    places = np.bincount(visits.ssid, minlength=len(ssid.categories))
+    floors = numbered(codes_of(frame, "building"), codes_of(frame, "floor")).max() + 1
+    kept = np.argsort(-places, kind="stable")[: np.clip(MAX_LAYERS // floors - 2, 1, _WLANS)]
+    if not len(kept := kept[places[kept] >= 3]):
+        return operator
+    codes = np.where(np.isin(ssid.codes, kept), ssid.codes.astype(int) + 1, 0) + len(operator.categories)
+    return recoded(np.where(wifi, codes, operator.codes), [*operator.categories, OTHER_WLANS, *ssid.categories])
 
 
 def _codes(frame: pd.DataFrame) -> pd.Categorical:
@@ -91,6 +129,18 @@ def _filled_within(labels: pd.Categorical, group: Int[np.ndarray, "rows"]) -> pd
     return recoded(np.where(labels.isna() & (low == high)[group], high[group], codes), labels.categories)
 
 
+def _wifi_scans(frame: pd.DataFrame) -> Int[np.ndarray, "entries"] | None:
+    """The place of each reading in a log that lists all networks that it hears; so one that it lacks was not heard."""
+    if "wlan" not in frame:
+        return None
+    wifi, mac = frame.wlan.notna().to_numpy(), codes_of(frame, "mac")
+    if "walk" in frame and "mac" in frame:  # each access point was logged by itself, as WiGLE does
+        wifi = wifi & (frame.walk.astype(object) != frame.mac.astype(object)).to_numpy()
+    place = np.where(wifi, pd.factorize(frame.x.to_numpy() + 1j * frame.y.to_numpy())[0], -1)
+    sources = pd.Series(numbered(mac, codes_of(frame, "wlan"))[wifi]).groupby(place[wifi]).nunique()
+    return place if len(sources) and (sources > 1).mean() > 0.15 else None
+
+
 def with_layers(frame: pd.DataFrame, source: str) -> tuple[pd.DataFrame, list[Layer]]:
     """The entries with their `layer`, the largest first. A silent one joins each that it may have missed, or -1."""
     roles = ["operator", "technology", *["building", "floor"] * ("floor" in frame), "measure"]
@@ -110,6 +160,7 @@ def with_layers(frame: pd.DataFrame, source: str) -> tuple[pd.DataFrame, list[La
     layer, layers = np.full(len(frame), -1), []
     layer[heard] = np.argsort(order)[kind]
     parts, phone = [frame.assign(layer=layer)], numbered(frame.source.to_numpy(), codes_of(frame, "device"))
+    scanned = _wifi_scans(frame)
     varying = [role for role in roles if labels[role].nunique() > 1]
     for index, (row, own) in enumerate(zip(first, labels.to_dict("records"), strict=True)):
         if not heard.all():  # a phone that heard nothing at all was listening to cells
@@ -123,6 +174,11 @@ def with_layers(frame: pd.DataFrame, source: str) -> tuple[pd.DataFrame, list[La
             same = (np.delete(codes == codes[row], [1, -1], axis=1)).all(axis=1) & np.isin(phone, phone[layer == index])
             fell_back = frame[older & same & ~frame.scan.isin(frame.scan[layer == index])].drop_duplicates("scan")
             parts.append(fell_back.assign(layer=index, db=np.nan, silence=silence.FALLBACK))
+        if scanned is not None and own["technology"] == "Wi-Fi" and own["operator"] != OTHER_WLANS:
+            same = (codes[:, 1:] == codes[row, 1:]).all(axis=1) & np.isin(phone, phone[layer == index])
+            missed = np.flatnonzero(same & (scanned >= 0) & ~np.isin(scanned, scanned[layer == index]))
+            missed = missed[np.unique(scanned[missed], return_index=True)[1]]
+            parts.append(frame.iloc[missed].assign(layer=index, db=np.nan, silence=silence.FALLBACK))
         words = [
             own[role] if role not in ("building", "floor") or role in own[role].lower() else f"{role} {own[role]}"
             for role in varying

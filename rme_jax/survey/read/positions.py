@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyproj
+from affine import Affine
 from jaxtyping import Bool, Float
 
 from rme_jax.errors import InputError
@@ -14,6 +15,7 @@ from rme_jax.survey.read.names import Name, words_of
 from rme_jax.survey.read.tables import Table, listed
 
 WGS84 = pyproj.CRS.from_epsg(4326)
+LOCAL = pyproj.CRS.from_epsg(3857)  # rasterio resamples only between named systems; this stands for a local one
 SWAPPED = "latitude and longitude seem to be swapped"
 _ANTARCTIC = -60.0
 _FIXED_END = {"tx", "transmitter", "sender", "gateway", "base", "cell", "site", "bs", "station", "tower", "mast", "ap"}
@@ -37,6 +39,12 @@ def convert(
     if source is None or target is None or source == target:
         return xy
     return np.column_stack(_transformer(source, target).transform(*(xy.T.tolist() if len(xy) == 1 else xy.T)))
+
+
+def moved(transform: Affine, xy: Float[np.ndarray, "points 2"]) -> Float[np.ndarray, "points 2"]:
+    """Points under an affine map."""
+    matrix = np.array(transform).reshape(3, 3)
+    return xy @ matrix[:2, :2].T + matrix[:2, 2]
 
 
 @functools.lru_cache(maxsize=32)

@@ -14,7 +14,8 @@ import filelock
 from rme_jax.errors import InputError
 
 SUMMARY = "summary.json"
-USUAL = [SUMMARY, "signal.tif", "coverage.png", "report.html"]  # every run writes these
+_FIRST = ["signal.tif", "coverage.png", "report.html"]  # what every run of version 0.1.0 wrote
+USUAL = [SUMMARY, *_FIRST, "coverage.tif", "holes.geojson"]  # and every run of today's
 _DRAFT, _LOCK = ".partial-", "lock"
 
 
@@ -87,7 +88,7 @@ def _files_of_first_release(out: Path, summary: dict[str, Any]) -> dict[str, Non
     """Version 0.1.0 listed no files, but its summary implies them."""
     from rme_jax.survey.report.summary import file_stem
 
-    names = USUAL[1:] + ["next.csv"] * bool(summary["next"])
+    names = _FIRST + ["next.csv"] * bool(summary["next"])
     if len(summary["sites"]) > 1:
         names += [
             "best_server.tif",

@@ -1,97 +1,101 @@
-"""The files of a result: GeoTIFFs, pictures, tables and the page."""
+"""The files of a result: GeoTIFFs with their styles, polygons, tables, the picture and the page."""
 
-import base64
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import pandas as pd
-import pyproj
 import rasterio
 
-from rme_jax.survey.coverage import Coverage, Map
+from rme_jax.survey.change import Change
+from rme_jax.survey.coverage import Coverage
 from rme_jax.survey.grid import Grid
-from rme_jax.survey.read.tables import Table, write_table
-from rme_jax.survey.report import figures
-from rme_jax.survey.report.words import KINDS, area_of
-
-_PICTURED_SITES = 12  # the report shows the maps of those with most places, and lists all
+from rme_jax.survey.holes import Holes
+from rme_jax.survey.read.positions import WGS84
+from rme_jax.survey.read.tables import write_table
+from rme_jax.survey.report.bands import Band, layer_bands, polygons
+from rme_jax.survey.report.kmz import write_kmz
+from rme_jax.survey.report.page import page
+from rme_jax.survey.report.picture import overview
+from rme_jax.survey.report.styles import Style
+from rme_jax.survey.report.summary import describe_holes
+from rme_jax.survey.report.templating import printable, render
 
 
 def write_results(
-    folder: Path,
-    layers: Sequence[Coverage],
-    summary: dict[str, Any],
-    title: str,
-    points: pd.DataFrame | None,
-    like: Table | None,
+    folder: Path, layers: Sequence[Coverage], changes: Sequence[Change | None], summary: dict[str, Any], title: str
 ) -> None:
-    """Write everything but the summary itself."""
-    plane, sites, overviews = layers[0].log.plane, iter(summary["sites"]), []
-    mapped = {}
-    for coverage, described in zip(layers, summary["layers"], strict=True):
+    """Write everything but the summary itself and the points."""
+    sites, bands, pictures = iter(summary["sites"]), [], []
+    for coverage, change, described in zip(layers, changes, summary["layers"], strict=True):
         here, own = folder / described["folder"], [next(sites) for _ in coverage.sites]
         here.mkdir(parents=True, exist_ok=True)
-        _write_map(here / "signal.tif", coverage.map, plane, {"layer": coverage.layer.name})
+        bands.append(layer_bands(coverage, own[0]["number"], change))
+        _write_layer(here, coverage, change, bands[-1], own)
         for site, entry in zip(coverage.sites, own, strict=True):
             if entry["file"]:
                 (folder / "cells").mkdir(exist_ok=True)
-                _write_map(folder / entry["file"], site.map, plane, {"radio_cell": site.name})
-                mapped[entry["number"]] = site
-        if len(own) > 1:
-            names = {
-                f"site_{own[index]['number']}": own[index]["name"] for index in np.unique(coverage.server) if index >= 0
-            }
-            bands = {"site": np.where(coverage.server < 0, 0, coverage.server + own[0]["number"]).astype(np.uint16)}
-            _write_raster(here / "best_server.tif", bands, 0.0, coverage.map.grid, plane, names)
-        overviews.append(figures.encode(figures.overview(coverage, own[0]["number"]), "png", dpi=130))
-        (here / "coverage.png").write_bytes(overviews[-1])
+                levels, style = {"signal_db": site.map.db, "std_db": site.map.std_db}, bands[-1]["signal"].style
+                _write_raster(folder / entry["file"], levels, style, site.map.grid, coverage, radio_cell=site.name)
+        pictures.append(overview(coverage, bands[-1]))
+        (here / "coverage.png").write_bytes(pictures[-1])
         if described["next"]:
             write_table(here / "next.csv", pd.DataFrame(described["next"]))
-    if points is not None:
-        write_table(folder / "points.csv", points, like)
-
-    busiest = sorted(mapped, key=lambda number: -len(mapped[number].fit.rows))[:_PICTURED_SITES]
-    pictures = {number: figures.encode(figures.site_figure(mapped[number]), "webp", dpi=110) for number in busiest}
-    page = (
-        _pages()
-        .get_template("report.html")
-        .render(summary, title=title, overviews=overviews, pictures=pictures, kinds=KINDS)
-    )
-    (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")
+    if layers[0].log.plane is not None:
+        write_kmz(folder / "coverage.kmz", layers, bands, summary, title)
+    (folder / "report.html").write_text(page(layers, changes, bands, pictures, summary, title), "utf-8", "replace")
 
 
-def _write_map(path: Path, drawn: Map, plane: pyproj.CRS | None, tags: dict[str, str]) -> None:
-    _write_raster(path, {"signal_db": drawn.db, "std_db": drawn.std_db}, np.nan, drawn.grid, plane, tags)
+def _write_layer(
+    here: Path, coverage: Coverage, change: Change | None, bands: dict[str, Band], sites: list[dict[str, Any]]
+) -> None:
+    def write(stem: str, name: str, values: dict[str, np.ndarray], **tags: str) -> None:
+        _write_raster(here / f"{stem}.tif", values, bands[name].style, coverage.map.grid, coverage, **tags)
+
+    def whole(name: str, kind: type) -> np.ndarray:
+        return np.nan_to_num(bands[name].values).astype(kind)
+
+    write("signal", "signal", {"signal_db": coverage.map.db, "std_db": coverage.map.std_db}, layer=coverage.layer.name)
+    write("coverage", "coverage", {"class": whole("coverage", np.uint8)})
+    _write_holes(here / "holes.geojson", coverage, [(coverage.holes, {})])
+    if len(sites) > 1:
+        serving = [sites[index] for index in np.unique(coverage.server) if index >= 0]
+        names = {f"site_{site['number']}": site["name"] for site in serving}
+        write("best_server", "server", {"site": whole("server", np.uint16)}, **names)
+        write("overlap", "overlap", {"servers": whole("overlap", np.uint16)})
+    if change:
+        values = {"change_db": change.db, "std_db": change.std_db, "beyond_chance": bands["verdict"].values}
+        write("change", "change", {name: band.astype(np.float32) for name, band in values.items()})
+        kinds = [(change.closed, {"change": "closed"}), (change.opened, {"change": "opened"})]
+        _write_holes(here / "changed_holes.geojson", coverage, kinds)
+
+
+def _write_holes(path: Path, coverage: Coverage, kinds: list[tuple[Holes, dict[str, str]]]) -> None:
+    """In degrees, or else on the plane of the GeoTIFFs."""
+    features = [
+        {"type": "Feature", "properties": more | facts, "geometry": shape.__geo_interface__}
+        for holes, more in kinds
+        for facts, shape in zip(
+            describe_holes(coverage, holes), polygons(holes, coverage.map.grid, coverage.log.plane, WGS84), strict=True
+        )
+    ]
+    path.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
 
 
 def _write_raster(
-    path: Path, bands: dict[str, np.ndarray], nodata: float, grid: Grid, plane: pyproj.CRS | None, tags: dict[str, str]
+    path: Path, bands: dict[str, np.ndarray], style: Style, grid: Grid, coverage: Coverage, **tags: str
 ) -> None:
-    """Through memory, because GDAL does not raise a write error that comes as a file closes."""
+    """With the style that QGIS looks for. Through memory, as GDAL does not raise an error that comes on closing."""
     values = np.stack(list(bands.values()))
-    count, height, width = values.shape
+    (count, height, width), nodata = values.shape, np.nan if values.dtype.kind == "f" else 0
     with rasterio.MemoryFile() as memory:
         with memory.open(
-            "GTiff", width, height, count, plane, grid.transform, values.dtype, nodata, compress="deflate"
+            "GTiff", width, height, count, coverage.log.plane, grid.transform, values.dtype, nodata, compress="deflate"
         ) as raster:
             raster.write(values)
             raster.descriptions = tuple(bands)
-            raster.update_tags(**{key: "".join(filter(str.isprintable, text)) for key, text in tags.items() if text})
+            raster.update_tags(**{key: printable(text) for key, text in tags.items() if text})
         path.write_bytes(memory.read())
-
-
-def _pages() -> jinja2.Environment:
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters |= {"n": "{:,}".format, "db": "{:.1f}".format, "percent": "{:.0%}".format, "g": "{:g}".format}
-    pages.filters["area"] = lambda km2: area_of(km2).replace("m2", "m²")
-    pages.filters["base64"] = lambda picture: base64.b64encode(picture).decode()
-    return pages
+    path.with_suffix(".qml").write_text(render("raster.qml", style=style), "utf-8")

@@ -8,32 +8,36 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from rme_jax.survey.coverage import Coverage, Map
+from rme_jax.survey.change import Change
+from rme_jax.survey.coverage import Coverage, MappedSite
 from rme_jax.survey.fit.grid_model import DRIFT_M, Joined
 from rme_jax.survey.fit.layer import FEWEST
 from rme_jax.survey.fit.validation import Validation, validate
-from rme_jax.survey.read.levels import DBM
-from rme_jax.survey.read.log import Log
-from rme_jax.survey.read.positions import WGS84, convert
+from rme_jax.survey.holes import Holes
+from rme_jax.survey.map import Map
+from rme_jax.survey.read.positions import WGS84, convert, moved
+from rme_jax.survey.read.sites import SiteList
 from rme_jax.units import Z90
 
 FORMAT = 1
-THRESHOLD_DBM = -100.0
+LISTED_HOLES = 50  # of each layer; the GeoJSON has all
 _LADDER_DB = (-20, -10, 0, 10, 20)  # thresholds reported round the chosen one
-_OF_FIRST_LAYER = ("devices", "threshold_db", "cell_m", "area_km2", "share_above", "thresholds", "validation", "next")
+_OF_FIRST_LAYER = (
+    *("devices", "threshold_db", "cell_m", "area_km2", "share_above", "thresholds", "validation", "next"),
+    *("quantity", "unit", "hole_count", "holes", "change"),
+)
 
 
-def summarize(layers: Sequence[Coverage], model: str, threshold_db: float | None) -> dict[str, Any]:
+def summarize(
+    layers: Sequence[Coverage], model: str, changes: Sequence[Change | None], listed: SiteList | None
+) -> dict[str, Any]:
     """Everything but the maps themselves. The figures at the top are those of the first layer."""
     log, described, sites = layers[0].log, [], list[dict[str, Any]]()
-    for index, coverage in enumerate(layers):
-        threshold = threshold_db
-        if threshold is None and coverage.layer.measure in (DBM, "RSSI"):  # for other measures -100 means nothing
-            threshold = THRESHOLD_DBM
+    for index, (coverage, change) in enumerate(zip(layers, changes, strict=True)):
         folder = f"layers/{file_stem(index + 1, coverage.layer.name, 2)}/" if index else ""
         best, checked = validate(coverage.fit, [coverage.fit.sites[index] for index in coverage.featured])
-        sites += _sites(coverage, len(sites), threshold, dict(zip(coverage.featured, checked, strict=True)))
-        described.append({"folder": folder, **_layer(coverage, threshold, best, checked)})
+        sites += _sites(coverage, len(sites), dict(zip(coverage.featured, checked, strict=True)))
+        described.append({"folder": folder, **_layer(coverage, best, checked), "change": _change(coverage, change)})
     return {
         "format": FORMAT,
         "model": model,
@@ -47,11 +51,12 @@ def summarize(layers: Sequence[Coverage], model: str, threshold_db: float | None
             **{role: [log.columns[role]] if role in log.columns else [] for role in ("device", "operator", "floor")},
             "not_read": log.unread,
         },
-        "notes": log.notes,
+        "notes": log.notes + (listed.notes if listed else []),
         "rows": _rows(layers),
         **{key: described[0][key] for key in _OF_FIRST_LAYER},
         "layers": described,
         "sites": sites,
+        "sites_not_heard": _not_heard(layers, listed) if listed else [],
     }
 
 
@@ -62,6 +67,72 @@ def file_stem(number: int, name: str, digits: int = 3) -> str:
     '003-x-site-2'
     """
     return f"{number:0{digits}}-{'-'.join(re.findall('[A-Za-z0-9]+', name))[:40] or 'cell'}"
+
+
+def describe_holes(coverage: Coverage, holes: Holes, most: int | None = None) -> list[dict[str, Any]]:
+    """The properties of the largest holes, or of all."""
+    return [
+        {
+            "rank": index + 1,
+            "area_m2": round(float(holes.area_m2[index]), 4),
+            "depth_db": round(float(holes.depth_db[index]), 1),
+            "probability": round(float(holes.probability[index]), 3),
+            "evidence": "readings" if holes.failed[index] else "model",
+            "places": int(holes.places[index]),
+            "places_failed": int(holes.failed[index]),
+            **_place(coverage, xy),
+        }
+        for index, xy in enumerate(holes.xy[:most])
+    ]
+
+
+def _change(coverage: Coverage, change: Change | None) -> dict[str, Any] | None:
+    if change is None:
+        return None
+    both, threshold_db = change.before.surveyed, coverage.criterion.threshold_db
+    verdict = change.verdict[both]
+    return {
+        "against": change.source,
+        "area_km2": _area(change.before, None)["area_km2"],
+        "phone_db": change.phone_db and round(change.phone_db, 2),
+        "median_db": round(float(np.median(change.db[both])), 2),
+        "share_changed": float(np.mean(verdict != 0)),
+        "share_better": float(np.mean(verdict > 0)),
+        "share_worse": float(np.mean(verdict < 0)),
+        "share_above_before": _area(change.before, threshold_db)["share_above"],
+        "share_above_after": _area(change.after, threshold_db)["share_above"],
+        "closed_count": len(change.closed),
+        "opened_count": len(change.opened),
+        "closed": describe_holes(coverage, change.closed, LISTED_HOLES),
+        "opened": describe_holes(coverage, change.opened, LISTED_HOLES),
+    }
+
+
+def _listed(site: MappedSite) -> dict[str, Any] | None:
+    if (row := site.fit.listed) is None:
+        return None
+    found = site.fit.closed_form.transmitter
+    return {
+        **_place(site.coverage, row.xy),
+        **{
+            key: round(value, 1) if np.isfinite(value := getattr(row, key)) else None
+            for key in ("height_m", "azimuth_deg", "power_dbm")
+        },
+        "apart_m": None if found is None else round(float(np.linalg.norm(found - row.xy)), 1),
+        "misplaced": site.fit.misplaced,
+    }
+
+
+def _not_heard(layers: Sequence[Coverage], listed: SiteList) -> list[dict[str, Any]]:
+    """The listed sites that stand within a map, and that no reading names. They may be off the air."""
+    silent, found = np.isfinite(listed.xy).all(axis=1), []
+    silent[np.concatenate(listed.rows_of)] = False
+    for coverage in layers:
+        xy, floor = moved(coverage.drawing.to_plane, listed.xy), coverage.layer.labels.get("floor", "")
+        here = silent & coverage.map.grid.holds(xy) & (np.isin(listed.floors, ("", floor)) | (not floor))
+        found += [{"name": listed.names[row], **_place(coverage, xy[row])} for row in np.flatnonzero(here)]
+        silent &= ~here
+    return found
 
 
 def _rows(layers: Sequence[Coverage]) -> dict[str, Any]:
@@ -90,10 +161,8 @@ def _depth_m(drawn: Map, xy: np.ndarray) -> np.ndarray:
     return np.maximum(ndimage.distance_transform_edt(drawn.building)[drawn.grid.cells(xy)] - 0.5, 0) * drawn.grid.cell_m
 
 
-def _layer(
-    coverage: Coverage, threshold_db: float | None, best: Validation | None, checked: Sequence[Validation | None]
-) -> dict[str, Any]:
-    drawn, layer = coverage.map, coverage.layer
+def _layer(coverage: Coverage, best: Validation | None, checked: Sequence[Validation | None]) -> dict[str, Any]:
+    drawn, layer, threshold_db = coverage.map, coverage.layer, coverage.criterion.threshold_db
     cells = drawn.grid.cells(coverage.next_xy)
     return {
         "name": layer.name,
@@ -105,8 +174,13 @@ def _layer(
         "readings": len(coverage.readings),
         "square_m": coverage.fit.evidence.square_m,
         "devices": _devices(coverage),
-        "threshold_db": threshold_db,
+        "reference_device": coverage.log.devices[coverage.offsets.reference] or None,
+        "fading_db": round(coverage.fit.fading_db, 2),
+        "plan": coverage.drawing.plan and coverage.drawing.plan.name,
+        **dataclasses.asdict(coverage.criterion),
         **_area(drawn, threshold_db),
+        "hole_count": len(coverage.holes),
+        "holes": describe_holes(coverage, coverage.holes, LISTED_HOLES),
         "share_not_heard": float(1 - drawn.heard[drawn.surveyed].mean()),
         "thresholds": [
             {"db": level, "share": drawn.share_above(level), "sure_share": drawn.share_above(level, Z90)}
@@ -115,7 +189,7 @@ def _layer(
         "validation": _pooled([validation for validation in checked if validation]),
         "best_server_validation": best and dataclasses.asdict(best),
         "next": [
-            {"rank": rank + 1, **_place(coverage.log, xy), "predicted_db": round(db, 1), "std_db": round(std_db, 1)}
+            {"rank": rank + 1, **_place(coverage, xy), "predicted_db": round(db, 1), "std_db": round(std_db, 1)}
             for rank, (xy, db, std_db) in enumerate(
                 zip(coverage.next_xy, drawn.db[cells].tolist(), drawn.std_db[cells].tolist(), strict=True)
             )
@@ -134,11 +208,11 @@ def _area(drawn: Map | None, threshold_db: float | None) -> dict[str, float | No
     }
 
 
-def _place(log: Log, xy: np.ndarray) -> dict[str, float]:
+def _place(coverage: Coverage, xy: np.ndarray) -> dict[str, float]:
     """A position as the survey gives them, and in degrees if it can be."""
-    place = {}
+    place, log = {}, coverage.log
     if not log.positions.in_degrees:
-        place["x"], place["y"] = convert(xy[None], log.plane, log.positions.crs)[0].round(2).tolist()
+        place["x"], place["y"] = coverage.as_given(xy[None])[0].round(2).tolist()
     if log.plane is not None:
         place["latitude"], place["longitude"] = convert(xy[None], log.plane, WGS84)[0, ::-1].round(6).tolist()
     return place
@@ -159,11 +233,8 @@ def _devices(coverage: Coverage) -> list[dict[str, Any]]:
     ]
 
 
-def _sites(
-    coverage: Coverage, before: int, threshold_db: float | None, checked: dict[int, Validation | None]
-) -> list[dict[str, Any]]:
-    server = coverage.server[coverage.map.surveyed]
-    served, described = np.bincount(server + 1, minlength=len(coverage.sites) + 1)[1:] / len(server), []
+def _sites(coverage: Coverage, before: int, checked: dict[int, Validation | None]) -> list[dict[str, Any]]:
+    described, titles = [], coverage.log.transmitters.title.to_numpy()
     for index, site in enumerate(coverage.sites):
         field, validation = site.fit.field, checked.get(index)
         model = round(field.weight, 3) if isinstance(field, Joined) else 0.0
@@ -174,14 +245,16 @@ def _sites(
             {
                 "number": before + index + 1,
                 "name": site.name,
+                "id": titles[site.fit.transmitter],
                 "layer": coverage.layer.name,
                 "file": f"cells/{file_stem(before + index + 1, site.name)}.tif" if own_file else None,
                 "readings": int(coverage.fit.evidence.readings[site.fit.rows].sum()),
                 "places": len(site.fit.rows),
-                **_area(site.map if index in checked else None, threshold_db),
-                "share_served": float(served[index]),
+                **_area(site.map if index in checked else None, coverage.criterion.threshold_db),
+                "share_served": float(coverage.share_served[index]),
                 "noise_floor_db": site.fit.floor_db,
-                "transmitter": None if field.transmitter is None else _place(coverage.log, field.transmitter),
+                "transmitter": None if field.transmitter is None else _place(coverage, field.transmitter),
+                "listed": _listed(site),
                 "weights": {name: {"near": weight, "far": weight} for name, weight in weights.items()},
                 "validation": validation and dataclasses.asdict(validation),
             }

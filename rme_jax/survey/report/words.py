@@ -36,7 +36,18 @@ def describe(summary: dict[str, Any]) -> list[str]:
     for layer in summary["layers"]:
         own = _layer(layer, [site for site in summary["sites"] if site["layer"] == layer["name"]])
         lines += [f"{layer['name']}:", *(f"  {line}" for line in own)] if len(summary["layers"]) > 1 else own
+    if silent := [site["name"] for site in summary["sites_not_heard"]]:
+        lines.append(f"listed within the map, but never heard: {', '.join(silent[:8])}{', ...' * (len(silent) > 8)}")
     return lines
+
+
+def percent(share: float) -> str:
+    """All and none are said only when they are true.
+
+    >>> percent(0.9991), percent(1.0), percent(0.001), percent(0.154)
+    ('>99%', '100%', '<1%', '15%')
+    """
+    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
 
 
 def area_of(km2: float) -> str:
@@ -45,7 +56,9 @@ def area_of(km2: float) -> str:
     >>> area_of(0.1694), area_of(0.00095)
     ('0.169 km2', '950 m2')
     """
-    return f"{km2 * 1e6:,.0f} m2" if km2 < 0.01 else f"{km2:.3g} km2" if km2 < 100 else f"{km2:,.0f} km2"
+    if 0 < km2 < 1e-5:
+        return f"{km2 * 1e6:.2g} m2"
+    return f"{km2 * 1e6:,.0f} m2" if km2 < 0.1 else f"{km2:.3g} km2" if km2 < 100 else f"{km2:,.0f} km2"
 
 
 def _layer(layer: dict[str, Any], sites: list[dict[str, Any]]) -> list[str]:
@@ -61,17 +74,32 @@ def _layer(layer: dict[str, Any], sites: list[dict[str, Any]]) -> list[str]:
         lines.append(f"{name}: {places}{floor}, {_error(site['validation'])}")
     if len(sites) > _LISTED:
         lines.append(f"and {len(sites) - _LISTED:,} more radio cells")
+    for site in [site for site in sites if site["listed"] and site["listed"]["misplaced"]][:_LISTED]:
+        lines.append(f"the readings place {site['name']} {site['listed']['apart_m']:,.0f} m from where it is listed")
     if layer["best_server_validation"]:
         lines.append(f"best server: {_error(layer['best_server_validation'])}")
-    area, unit = area_of(layer["area_km2"]), "dBm" if layer["measure"] in ("dBm", "RSSI") else "dB"
+    area, unit = area_of(layer["area_km2"]), layer["unit"]
     if layer["share_above"] is None:
-        lines.append(f"coverage: the map of {area} is of {layer['measure']}, so a share of it needs --threshold_db")
+        lines.append(f"coverage: no pass or fail for these {area} of {layer['quantity']} without --threshold_db")
     else:
-        lines.append(f"coverage: {layer['share_above']:.0%} of {area} is at or above {layer['threshold_db']:g} {unit}")
+        lines.append(
+            f"coverage: {percent(layer['share_above'])} of {area} is at or above {layer['threshold_db']:g} {unit} "
+            f"({layer['quantity']})"
+        )
     if layer["share_not_heard"] >= 0.005:
         lines.append(
             f"  in {layer['share_not_heard']:.0%} of it the signal is too weak to hear, which never counts as covered"
         )
+    if layer["holes"]:
+        lines.append(f"holes: {layer['hole_count']:,}, the largest {area_of(layer['holes'][0]['area_m2'] / 1e6)}")
+    if change := layer["change"]:
+        lines.append(
+            f"against {change['against']}: of {area_of(change['area_km2'])} in common, "
+            f"{percent(change['share_better'])} is better and {percent(change['share_worse'])} worse beyond chance; "
+            f"holes closed: {change['closed_count']}, opened: {change['opened_count']}"
+        )
+        if change["phone_db"] is None:
+            lines.append("  the surveys share no phone, so a change must also exceed what phones differ by")
     return lines
 
 

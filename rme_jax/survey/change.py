@@ -1,0 +1,123 @@
+"""Before and after: an earlier map on today's grid, as today's reference phone would have read it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import ndimage
+
+from rme_jax.errors import InputError
+from rme_jax.survey.coverage import Coverage
+from rme_jax.survey.holes import Holes, find_holes
+from rme_jax.survey.map import Map
+from rme_jax.survey.read.earlier import Earlier
+from rme_jax.survey.read.identity import fold
+from rme_jax.survey.read.positions import convert
+from rme_jax.survey.read.tables import listed
+
+_Z = 1.96  # chance passes this in 5% of the cells
+_PHONES_DB, _OFFSET_DB = 4.0, 1.0  # how far apart two unknown phones read; the error of an estimated offset
+_LEAST_DB = 0.7  # of a map's deviation: levels are logged in whole dB, and a cell is not a point
+_SURE = 0.25  # a hole has closed or opened if this share of it changed beyond chance
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """All of it is for the area that both surveys covered, which is `before.surveyed`."""
+
+    source: str
+    before: Map
+    after: Map
+    db: Float[np.ndarray, "height width"]  # after, less before
+    std_db: Float[np.ndarray, "height width"]
+    verdict: Int[np.ndarray, "height width"]  # 1 if better beyond chance, -1 if worse, else 0
+    phone_db: float | None  # added to the earlier levels; None if the surveys share no phone
+    closed: Holes
+    opened: Holes
+
+
+def compare(layers: Sequence[Coverage], earlier: Sequence[Earlier]) -> list[Change | None]:
+    """Each layer against the earlier one of its network and floor. Having none to compare is an error."""
+    pairs, source = [(layer, _counterpart(layer, earlier)) for layer in layers], earlier[0].source
+    if not any(before for _, before in pairs):
+        had = listed(", ".join(filter(None, list(before.labels.values())[1:])) for before in earlier)
+        raise InputError(
+            f"--against={source} has no network, floor and quantity in common with this survey: it has {had}"
+        )
+    if (earlier[0].plane is None) != (layers[0].log.plane is None):
+        raise InputError(f"of this survey and --against={source}, only one has a place on Earth: give both one --crs")
+    changes = [_change(layer, before) if before else None for layer, before in pairs]
+    if not any(changes):
+        raise InputError(f"--against={source} has no surveyed area in common with this survey")
+    return changes
+
+
+def _counterpart(coverage: Coverage, earlier: Sequence[Earlier]) -> Earlier | None:
+    """A label that only one of the logs has does not set them apart."""
+    own = coverage.layer.labels | {"measure": coverage.layer.measure}
+
+    def alike(before: Earlier, strictly: bool) -> bool:
+        pairs = ((fold(own.get(key, "")), fold(text)) for key, text in before.labels.items() if key != "name")
+        return all(now == then or not (strictly or (now and then)) for now, then in pairs)
+
+    found = [before for before in earlier if alike(before, True)]
+    if not found and len(coverage.log.layers) == 1:
+        found = [before for before in earlier if alike(before, False)]
+    if len(found) > 1:  # the same floor of two buildings
+        found = [before for before in found if fold(before.labels["name"]) == fold(coverage.layer.name)]
+    return found[0] if len(found) == 1 and not coverage.layer.is_mixture else None
+
+
+def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
+    now, then = coverage.map, earlier.map
+    xy = convert(now.grid.positions(np.argwhere(now.surveyed)), coverage.log.plane, earlier.plane)
+    shared = then.grid.holds(xy)
+    shared[shared] = then.surveyed[then.grid.cells(xy[shared])]
+    if not shared.any():
+        return None
+    both, xy = np.zeros(now.grid.shape, bool), xy[shared]
+    both[now.surveyed] = shared
+
+    phone_db, phone_std_db = _phone_shift(coverage, earlier)
+    nearest = tuple(ndimage.distance_transform_edt(np.isnan(then.db), return_distances=False, return_indices=True))
+    (db, std_db), heard = np.full((2, *both.shape), np.nan, np.float32), np.zeros_like(both)
+    db[both], std_db[both] = (then.grid.interpolate(band[nearest], xy) for band in (then.db, then.std_db))
+    heard[both] = then.heard[then.grid.cells(xy)]
+    before = Map(now.grid, db + np.float32(phone_db or 0), std_db, heard, now.building, both)
+
+    # A map's deviation is that of a new reading. Without the reading's fading, it is that of the mean level.
+    variance = phone_std_db**2 + sum(
+        np.maximum(drawn.std_db**2 - fading_db**2, _LEAST_DB**2)
+        for drawn, fading_db in ((before, earlier.fading_db), (now, coverage.fit.fading_db))
+    )
+    change = np.where(heard | now.heard, now.db - before.db, 0 * db)  # two silences do not differ
+    verdict = np.where(np.abs(change) > _Z * np.sqrt(variance), np.sign(change), 0).astype(int)
+    threshold_db = coverage.criterion.threshold_db
+
+    def flipped(failed: Map, passed: Map, way: int) -> Bool[np.ndarray, "height width"]:
+        if threshold_db is None:
+            return np.zeros_like(both)
+        label = ndimage.label(both & ~failed.passes(threshold_db) & passed.passes(threshold_db))[0].ravel()
+        sure = np.bincount(label, verdict.ravel() == way) >= _SURE * np.bincount(label)
+        return (sure[label] & (label > 0)).reshape(both.shape)
+
+    closed = find_holes(before, threshold_db or 0.0, flipped(before, now, 1), None)
+    opened = find_holes(now, threshold_db or 0.0, flipped(now, before, -1), coverage.fit.evidence)
+    after = dataclasses.replace(now, surveyed=both)
+    return Change(earlier.source, before, after, change, np.sqrt(variance), verdict, phone_db, closed, opened)
+
+
+def _phone_shift(coverage: Coverage, earlier: Earlier) -> tuple[float | None, float]:
+    """What takes the earlier reference phone to today's, through a phone of both surveys; and its deviation."""
+    offsets, then = coverage.offsets, {fold(name): db for name, db in earlier.offsets.items()}
+    now = {
+        fold(name): float(offsets.db[index])
+        for index, name in enumerate(coverage.log.devices)
+        if offsets.meetings[index]
+    }
+    reference = fold(coverage.log.devices[offsets.reference])
+    if then.get(reference) == 0 or not reference or "" in then:  # a log that names no phone is taken for the same
+        return 0.0, 0.0
+    shifts = [then[name] - db for name, db in (now | {reference: 0.0}).items() if name in then]
+    return (float(np.mean(shifts)), _OFFSET_DB) if shifts else (None, _PHONES_DB)
