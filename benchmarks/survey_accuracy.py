@@ -20,7 +20,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -100,7 +100,7 @@ def pykrige(given: pd.DataFrame, asked: pd.DataFrame) -> np.ndarray:
     return db.to_numpy()
 
 
-def ours(folder: Path, given: pd.DataFrame, asked: pd.DataFrame) -> pd.DataFrame:
+def mapped(folder: Path, given: pd.DataFrame, asked: pd.DataFrame, **options: Any) -> predict.SurveyResult:
     facts = about(folder)
     buildings = folder / facts["buildings"] if "buildings" in facts else None
     with tempfile.TemporaryDirectory() as scratch:
@@ -108,8 +108,8 @@ def ours(folder: Path, given: pd.DataFrame, asked: pd.DataFrame) -> pd.DataFrame
         given[["x", "y", "cell", "dbm"]].to_csv(survey, index=False)
         asked.filter(["x", "y", "cell"]).to_csv(at, index=False)
         return predict.predict_survey(
-            survey, buildings, at=at, crs=facts.get("crs"), pixel_m=facts.get("pixel_m")
-        ).points
+            survey, buildings, at=at, crs=facts.get("crs"), pixel_m=facts.get("pixel_m"), **options
+        )
 
 
 def score(task: Task) -> dict:
@@ -118,7 +118,7 @@ def score(task: Task) -> dict:
     start = time.perf_counter()
     theirs = pykrige(given, asked)
     between = time.perf_counter()
-    points = ours(task.folder, given, asked)
+    points = mapped(task.folder, given, asked).points
     error = points.predicted_db.to_numpy() - asked.dbm
     return {
         "campaign": task.folder.name.split("-")[0],
@@ -160,7 +160,7 @@ def holes(folders: list[Path], counts: list[int]) -> None:
             deaf = given.assign(**given[["cell", "dbm"]].where(given.dbm >= line))
             for log, table in {"serving": given, "deaf": deaf}.items() if hole.any() else ():
                 theirs = pykrige(table.assign(cell=0).fillna(line - 5), asked.assign(cell=0))
-                own = ours(folder, table, asked[["x", "y"]]).predicted_db.to_numpy()
+                own = mapped(folder, table, asked[["x", "y"]]).points.predicted_db.to_numpy()
                 for method, db in {"PyKrige": theirs, "ours": own}.items():
                     found, squared = db < line, (db - asked.dbm) ** 2
                     key = folder.name.split("-")[0], log, method

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from rme_jax.errors import InputError
 from rme_jax.survey.coverage import Coverage
+from rme_jax.survey.grid import Grid
 from rme_jax.survey.holes import Holes, find_holes
 from rme_jax.survey.map import Map
+from rme_jax.survey.places import means, squares
 from rme_jax.survey.read.earlier import Earlier
 from rme_jax.survey.read.identity import fold
 from rme_jax.survey.read.positions import convert
@@ -19,6 +22,8 @@ from rme_jax.survey.read.tables import listed
 _Z = 1.96  # chance passes this in 5% of the cells
 _PHONES_DB, _OFFSET_DB = 4.0, 1.0  # how far apart two unknown phones read; the error of an estimated offset
 _LEAST_DB = 0.7  # of a map's deviation: levels are logged in whole dB, and a cell is not a point
+_BLOCKS, _NEAREST = 200, 9  # ground that both surveys measured is cut into so many blocks, and so many vote on a cell
+_DRIFT_DB = 1.5  # what the same phone reads differently on another day
 _SURE = 0.25  # a hole has closed or opened if this share of it changed beyond chance
 
 
@@ -92,7 +97,12 @@ def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
         for drawn, fading_db in ((before, earlier.fading_db), (now, coverage.fit.fading_db))
     )
     change = np.where(heard | now.heard, now.db - before.db, 0 * db)  # two silences do not differ
-    verdict = np.where(np.abs(change) > _Z * np.sqrt(variance), np.sign(change), 0).astype(int)
+    beyond = np.abs(change) > _Z * np.sqrt(variance)
+    paired = coverage.measured & both
+    apart_m = KDTree(then.grid.positions(np.argwhere(earlier.measured))).query(xy[paired[both]])[0]
+    paired[paired] = apart_m <= max(coverage.fit.evidence.spacing_m, 0.71 * then.grid.cell_m)
+    beyond[both] |= _shifted(now.grid, change, paired, both, phone_std_db)
+    verdict = np.where(beyond, np.sign(change), 0).astype(int)
     threshold_db = coverage.criterion.threshold_db
 
     def flipped(failed: Map, passed: Map, way: int) -> Bool[np.ndarray, "height width"]:
@@ -106,6 +116,26 @@ def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
     opened = find_holes(now, threshold_db or 0.0, flipped(now, before, -1), coverage.fit.evidence)
     after = dataclasses.replace(now, surveyed=both)
     return Change(earlier.source, before, after, change, np.sqrt(variance), verdict, phone_db, closed, opened)
+
+
+def _shifted(
+    grid: Grid, change: Float[np.ndarray, "height width"], paired: np.ndarray, cells: np.ndarray, phone_std_db: float
+) -> Bool[np.ndarray, "cells"]:
+    """Which `cells` share in a change of their whole neighbourhood, which shows even if it is too small for one cell.
+
+    Where both surveys measured, shadowing cancels. What chance does there shows between neighbouring blocks.
+    """
+    xy, side_m = grid.positions(np.argwhere(paired)), 2 * grid.cell_m
+    while len(xy) and (block := squares(xy, side_m)).max() >= _BLOCKS:
+        side_m *= 1.5
+    if not len(xy) or block.max() < 2 * _NEAREST:
+        return np.zeros(cells.sum(), bool)
+    tree, db = KDTree(means(block, xy)), means(block, change[paired])
+    # The median's error, from a deviation that is itself a median, so that the rim of a real change does not count.
+    block_db = 1.48 * np.median(np.abs(db[:, None] - db[tree.query(tree.data, [2, 3, 4])[1]])) / 2**0.5
+    std_db = np.sqrt(np.pi / 2 * block_db**2 / _NEAREST + _DRIFT_DB**2 + phone_std_db**2)
+    shift = np.median(db[tree.query(grid.positions(np.argwhere(cells)), _NEAREST)[1]], axis=1)
+    return (np.abs(shift) > _Z * std_db) & (change[cells] * np.sign(shift) > _Z * std_db / 2)
 
 
 def _phone_shift(coverage: Coverage, earlier: Earlier) -> tuple[float | None, float]:

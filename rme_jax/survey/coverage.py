@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from affine import Affine
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.spatial import KDTree
 
 from rme_jax.errors import InputError
@@ -183,6 +183,14 @@ class Coverage:
         server = np.full(served.shape, -1)
         server[served] = self.fit.server(self.map.grid.positions(np.argwhere(served)))
         return server
+
+    @functools.cached_property
+    def measured(self) -> Bool[np.ndarray, "height width"]:
+        """The cells of `map` that hold a reading, or a fix with no service."""
+        grid, xy = self.map.grid, self.fit.evidence.xy
+        measured = np.zeros(grid.shape, bool)
+        measured[grid.cells(xy[grid.holds(xy)])] = True
+        return measured
 
     @functools.cached_property
     def share_served(self) -> Float[np.ndarray, "sites"]:

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import shapely
 
+from rme_jax import predict_survey
 from rme_jax.survey.read.positions import WGS84, convert
 from rme_jax.survey.simulated import PLANE
 
@@ -82,3 +83,22 @@ def houses_path(tmp_path_factory):
     path = tmp_path_factory.mktemp("buildings") / "houses.geojson"
     path.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
     return path
+
+
+@pytest.fixture(scope="session")
+def district(tmp_path_factory):
+    """Two cells with awkward names, and a round dip in both; mapped into `district.out`."""
+    folder, masts = tmp_path_factory.mktemp("district"), ORIGIN + np.array([[80.0, 300.0], [320.0, 300.0]])
+    dip, names = ORIGIN + np.array([260.0, 110.0]), ["</script><img src=x onerror=alert(1)> & $$x$$", "plain"]
+
+    def levels(xy):
+        shadow = 45 * np.exp(-((xy - dip) ** 2).sum(axis=1) / 50**2)
+        return np.stack([level(xy, mast) + 30 - shadow for mast in masts])
+
+    xy = ORIGIN + np.random.default_rng(0).uniform(0, 400, (300, 2))
+    rows = pd.concat(in_degrees(xy, cell=name, rsrp=db.round(1)) for name, db in zip(names, levels(xy), strict=True))
+    rows.to_csv(folder / "survey.csv", index=False)
+    result = predict_survey(folder / "survey.csv", out=folder / "out")
+    dip_m2 = (levels(ORIGIN + np.indices((400, 400)).reshape(2, -1).T).max(axis=0) < -100).sum()
+    facts = {"masts": masts, "dip": dip, "dip_m2": dip_m2, "names": names, "xy": xy, "rows": rows, "levels": levels}
+    return SimpleNamespace(result=result, out=folder / "out", best=lambda xy: levels(xy).max(axis=0), **facts)

@@ -26,7 +26,7 @@ FEWEST = 3  # places; a transmitter heard at fewer has no map
 _FEW_SITES = 8  # of more, only those that are strong nearby compete for a place
 _MARGIN_DB = 3.0  # a phone stays with its cell until another is this much stronger
 OVERLAP_DB = 6.0  # a server within this of the best competes with it
-_RULED_OUT, _WELL_AWAY = -np.log(100), 0.5  # log odds, and radii of a site's readings
+_RULED_OUT, _WELL_AWAY = -np.log(20), 0.5  # log odds, and radii of a site's readings
 _FADE_DB = 10.0  # a signal that is lost within this of the weakest level has faded out
 
 

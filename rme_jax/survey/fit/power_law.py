@@ -111,7 +111,8 @@ def fit_power_law(
 
     odds = -np.inf
     if listed is not None and mast is None:
-        there = np.column_stack([listed.xy + priors.listed * radius_m * _NORMAL[0], heights[0]])
+        std_m = float(np.hypot(priors.listed * radius_m, priors.listed_m))
+        there = np.column_stack([listed.xy + std_m * _NORMAL[0], heights[0]])
         if np.isfinite(listed.height_m):  # the other heights stay, since a flatter peak also stands for a tilt
             there[::2, 2] = max(listed.height_m - _RECEIVER_M, 0.5)
         azimuth = np.radians(listed.azimuth_deg)
@@ -119,8 +120,12 @@ def fit_power_law(
         # A quarter of the draws ignore the azimuth: lists give 0 for an omni, and sectors get swapped.
         parts = regress(there[: _TRIED // 4]), regress(there[_TRIED // 4 :], gains)
         odds = float(special.logsumexp(np.r_[parts[0][0], parts[1][0]]) - special.logsumexp(log_weight))
-        log_weight, fitted, precision = map(np.concatenate, zip((log_weight, fitted, precision), *parts, strict=True))
-        masts = np.vstack([masts, there])
+        # The model is too simple to be sure by: a beam or a corridor can make a wrong position the better guess.
+        parts = tuple((part[0] - max(odds - special.logit(priors.listed_share), 0), *part[1:]) for part in parts)
+        if std_m < priors.reach * radius_m:  # in a few rooms, the list is vaguer than the search's own prior
+            found = [(log_weight, fitted, precision), *parts]
+            log_weight, fitted, precision = map(np.concatenate, zip(*found, strict=True))
+            masts = np.vstack([masts, there])
 
     kept = _resampled(log_weight, _KEPT)
     errors = np.linalg.solve(np.linalg.cholesky(precision[kept]).transpose(0, 2, 1), _SHAKE)[..., 0] * std

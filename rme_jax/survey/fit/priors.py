@@ -13,6 +13,8 @@ class Priors:
     reach: float = 0.5  # of the mast from the middle of its readings
     height: float = 0.15  # of the mast, within a factor of 3
     listed: float = 0.05  # how far from its listed position a mast may seem to stand
+    listed_m: float = 2.0  # and at least, since walls and the list's own error move it by metres
+    listed_share: float = 0.75  # the most say that a listed position gets
     residual_db: float = 5.0  # shadowing and fading together
     readings: float = 6.0  # that figure weighs as much as this many
     range: float = 0.5  # of shadowing

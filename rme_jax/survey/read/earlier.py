@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyproj
+from jaxtyping import Bool
 
 from rme_jax.errors import InputError
 from rme_jax.survey.grid import MAX_SIDE, Grid
@@ -23,6 +24,7 @@ class Earlier:
     source: str
     labels: dict[str, str]  # its name, operator, technology, floor and measure
     map: Map
+    measured: Bool[np.ndarray, "height width"]
     plane: pyproj.CRS | None
     fading_db: float
     offsets: dict[str, float]  # of each phone whose offset from the map's reference is known
@@ -54,9 +56,11 @@ def _layer(folder: Path, layer: dict[str, Any]) -> Earlier:
             bands += list(raster.read())
             grid = Grid(raster.transform.c, raster.transform.f, raster.transform.a, raster.shape)
             plane = raster.crs and pyproj.CRS.from_user_input(raster.crs)
-    classes, db, std_db = np.stack(bands)
+    classes, measured, db, std_db = np.stack(bands)
     drawn = Map(grid, db, std_db, (classes > 0) & (classes != NO_SERVICE), np.zeros(grid.shape, bool), classes > 0)
     offsets = {str(phone["name"]): float(phone["offset_db"]) for phone in layer["devices"] if phone["offset_db"]}
     labels = {key: str(layer[key] or "") for key in _KEYS}
     offsets[str(layer["reference_device"] or "")] = 0.0
-    return Earlier(folder.resolve().name, labels, drawn, plane or None, float(layer["fading_db"]), offsets)
+    return Earlier(
+        folder.resolve().name, labels, drawn, measured > 0, plane or None, float(layer["fading_db"]), offsets
+    )

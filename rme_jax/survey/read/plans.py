@@ -149,38 +149,43 @@ def _read_plan(
         found = np.floor(moved(~coarse, convert(moved(ways[name], xy), plane, crs)))[:, ::-1]
         cells[name] = tuple(found[((found >= 0) & (found < ink.shape)).all(axis=1)].astype(int).T)
         shares[name] = shapes[:, *cells[name]].sum(axis=1) / len(xy)
-    best = {name: float(share.max()) for name, share in shares.items()}
-    way = positions or _way_of(path, best, xy, max(width, height))
-    if best[way] < _INSIDE:
+    way = positions or _way_of(path, shares, xy, max(width, height))
+    if (best := shares[way].max()) < _INSIDE:
         raise InputError(
-            f"only {best[way]:.0%} of the positions lie in the building of {path}, which is {width * side_m:.4g} by "
+            f"only {best:.0%} of the positions lie in the building of {path}, which is {width * side_m:.4g} by "
             f"{height * side_m:.4g} m: check --pixel_m, and that they are metres from its lower left or its pixels"
         )
-    inside = _visited(shapes[np.argmax(shares[way] >= best[way] - 0.03)], cells[way])
+    inside = _visited(shapes[_tightest(shares[way])], cells[way])
     return Plan(
         path.name, picture, transform, masks.MaskImage(inside * np.uint8(255), coarse, crs, plane), way, ways[way]
     )
 
 
-def _way_of(path: Path, shares: dict[str, float], xy: np.ndarray, side: int) -> str:
+def _tightest(shares: Float[np.ndarray, "outlines"]) -> int:
+    """The first outline that holds about as many of the positions as any does."""
+    return int(np.argmax(shares >= shares.max() - 0.03))
+
+
+def _way_of(path: Path, shares: dict[str, np.ndarray], xy: Float[np.ndarray, "places 2"], side: int) -> str:
     """Metres or pixels, by the share of positions that each puts in the building. A close call is the user's."""
-    # Metres, misread as pixels, crowd into a corner. Pixels are mostly whole numbers.
-    spread = bool(np.ptp(xy, axis=0).max() > side / 4)
-    way = "pixels" if shares.get("pixels", 0) > shares["metres"] + 0.1 and shares["metres"] < _INSIDE else "metres"
-    mirrored = {"metres": "metres-down", "pixels": "pixels-up"}[way]
-    if way == "pixels" and xy.max() < side / 10:  # and so do metres that miss the building
+    if len(shares) == 1:
         return "metres"
-    if shares.get(mirrored, 0) > max(shares[way] + 0.1, _INSIDE):
-        rival = mirrored
-    elif (
-        way == "metres" and spread and shares.get("pixels", 0) > max(shares[way] - 0.1, _INSIDE) and not (xy % 1).any()
-    ):
+    # Metres, misread as pixels, crowd into a corner. Pixels are mostly whole numbers.
+    metres, pixels = shares["metres"].max(), shares["pixels"].max() * (xy.max() > side / 10)
+    way, rival = ("pixels", "pixels-up") if metres < _INSIDE <= pixels else ("metres", "metres-down")
+    outline = _tightest(np.maximum(shares[way], shares[rival]))
+    if shares[rival][outline] <= max(shares[way][outline] + 0.1, _INSIDE):
+        if (
+            way == "pixels"
+            or pixels < max(metres - 0.1, _INSIDE)
+            or np.ptp(xy, axis=0).max() < side / 4
+            or (xy % 1).any()
+        ):
+            return way
         rival = "pixels"
-    else:
-        return way
     raise InputError(
-        f"{path}: {shares[way]:.0%} of the positions lie in its building with --positions={way}, "
-        f"and {shares[rival]:.0%} with --positions={rival}: say which it is"
+        f"{path}: {shares[way][outline]:.0%} of the positions lie in its building with --positions={way}, "
+        f"and {shares[rival][outline]:.0%} with --positions={rival}: say which it is"
     )
 
 

@@ -58,7 +58,7 @@ def _write_layer(
         return np.nan_to_num(bands[name].values).astype(kind)
 
     write("signal", "signal", {"signal_db": coverage.map.db, "std_db": coverage.map.std_db}, layer=coverage.layer.name)
-    write("coverage", "coverage", {"class": whole("coverage", np.uint8)})
+    write("coverage", "coverage", {"class": whole("coverage", np.uint8), "measured": coverage.measured})
     _write_holes(here / "holes.geojson", coverage, [(coverage.holes, {})])
     if len(sites) > 1:
         serving = [sites[index] for index in np.unique(coverage.server) if index >= 0]
