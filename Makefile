@@ -20,7 +20,8 @@ demo: install
 	$(BIN)/python train.py --config=configs/demo.py --workdir=runs/demo
 	$(BIN)/python eval.py --model runs/demo pretrained kriging
 	$(BIN)/rme drive --out=runs/drive --overwrite
-	$(BIN)/rme predict runs/drive/survey.csv --buildings=runs/drive/buildings.geojson --out=runs/coverage --overwrite
+	$(BIN)/rme predict runs/drive/survey.csv --buildings=runs/drive/buildings.geojson --sites=runs/drive/sites.csv \
+		--out=runs/coverage --overwrite
 
 test: $(VENV)/developing
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ from rme_jax.survey.read.tables import listed
 _Z = 1.96  # chance passes this in 5% of the cells
 _PHONES_DB, _OFFSET_DB = 4.0, 1.0  # how far apart two unknown phones read; the error of an estimated offset
 _LEAST_DB = 0.7  # of a map's deviation: levels are logged in whole dB, and a cell is not a point
-_BLOCKS, _NEAREST = 200, 9  # ground that both surveys measured is cut into so many blocks, and so many vote on a cell
+_BLOCKS, _NEAREST = 100, 9  # ground that both surveys measured is cut into so many blocks, and so many vote on a cell
 _DRIFT_DB = 1.5  # what the same phone reads differently on another day
 _SURE = 0.25  # a hole has closed or opened if this share of it changed beyond chance
 
@@ -92,7 +92,8 @@ def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
     before = Map(now.grid, db + np.float32(phone_db or 0), std_db, heard, now.building, both)
 
     # A map's deviation is that of a new reading. Without the reading's fading, it is that of the mean level.
-    variance = phone_std_db**2 + sum(
+    common = phone_std_db**2 + _DRIFT_DB**2
+    variance = common + sum(
         np.maximum(drawn.std_db**2 - fading_db**2, _LEAST_DB**2)
         for drawn, fading_db in ((before, earlier.fading_db), (now, coverage.fit.fading_db))
     )
@@ -101,7 +102,7 @@ def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
     paired = coverage.measured & both
     apart_m = KDTree(then.grid.positions(np.argwhere(earlier.measured))).query(xy[paired[both]])[0]
     paired[paired] = apart_m <= max(coverage.fit.evidence.spacing_m, 0.71 * then.grid.cell_m)
-    beyond[both] |= _shifted(now.grid, change, paired, both, phone_std_db)
+    beyond[both] |= _shifted(now.grid, change, paired, both, common)
     verdict = np.where(beyond, np.sign(change), 0).astype(int)
     threshold_db = coverage.criterion.threshold_db
 
@@ -119,11 +120,12 @@ def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
 
 
 def _shifted(
-    grid: Grid, change: Float[np.ndarray, "height width"], paired: np.ndarray, cells: np.ndarray, phone_std_db: float
+    grid: Grid, change: Float[np.ndarray, "height width"], paired: np.ndarray, cells: np.ndarray, common: float
 ) -> Bool[np.ndarray, "cells"]:
     """Which `cells` share in a change of their whole neighbourhood, which shows even if it is too small for one cell.
 
-    Where both surveys measured, shadowing cancels. What chance does there shows between neighbouring blocks.
+    Where both surveys measured, shadowing cancels. What chance does there shows between blocks near each other.
+    `common` is the variance that all blocks share.
     """
     xy, side_m = grid.positions(np.argwhere(paired)), 2 * grid.cell_m
     while len(xy) and (block := squares(xy, side_m)).max() >= _BLOCKS:
@@ -131,9 +133,10 @@ def _shifted(
     if not len(xy) or block.max() < 2 * _NEAREST:
         return np.zeros(cells.sum(), bool)
     tree, db = KDTree(means(block, xy)), means(block, change[paired])
-    # The median's error, from a deviation that is itself a median, so that the rim of a real change does not count.
-    block_db = 1.48 * np.median(np.abs(db[:, None] - db[tree.query(tree.data, [2, 3, 4])[1]])) / 2**0.5
-    std_db = np.sqrt(np.pi / 2 * block_db**2 / _NEAREST + _DRIFT_DB**2 + phone_std_db**2)
+    # By the median, so that the rim of a real change does not count. One walk crosses many blocks, so all the votes
+    # are worth two independent ones.
+    block_db = 1.48 * np.median(np.abs(db[:, None] - db[tree.query(tree.data, range(2, 2 * _NEAREST))[1]])) / 2**0.5
+    std_db = np.sqrt(block_db**2 / 2 + common)
     shift = np.median(db[tree.query(grid.positions(np.argwhere(cells)), _NEAREST)[1]], axis=1)
     return (np.abs(shift) > _Z * std_db) & (change[cells] * np.sign(shift) > _Z * std_db / 2)
 

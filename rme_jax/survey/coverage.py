@@ -57,7 +57,7 @@ class Drawing:
         """The grid round these places. It ends with a plan's building, or where a mask does if that holds them all."""
         bounds, tight = np.array(bounds_of(xy, self.margin(xy))), np.array(bounds_of(xy))
         known = self.buildings and self.buildings.bounds
-        if self.plan:  # rooms that nobody entered are mapped too
+        if self.plan and self.plan.holds_any(xy):  # rooms that nobody entered are mapped too
             wide, known = bounds_of(xy, self.margin_m or 4 * self.margin(xy)), self.plan.bounds
             bounds = np.clip(wide, np.tile(known[:2], 2), np.tile(known[2:], 2))
         elif known and (tight[:2] >= known[:2]).all() and (tight[2:] <= known[2:]).all():
@@ -85,7 +85,7 @@ class Drawing:
         near[close] |= ((centres >= xy.min(axis=0) - apart_m / 2) & (centres <= xy.max(axis=0) + apart_m / 2)).all(
             axis=1
         )
-        if self.plan is None:
+        if not (self.plan and self.plan.holds_any(xy)):  # what was heard only outside the building is mapped there
             return building, ~building, near & ~building
         inside = self.plan.inside.mask(grid)
         return building, inside, inside & (near | (distance_m <= min(margin_m, _ROOM_M)))
@@ -172,17 +172,30 @@ class Coverage:
                 cell_m *= 2
             cells = free if drawing.plan else surveyed
             drawn = _painted(grid, building, surveyed, cells, self.fit.best(grid.positions(np.argwhere(cells))))
-        if not drawn.surveyed.any() and not drawing.plan:
+        if not drawn.surveyed.any() and drawing.plan:
+            raise InputError(
+                f"no cell of {drawn.grid.cell_m:g} m fits in the building of {drawing.plan.name}: lower --cell_m"
+            )
+        if not drawn.surveyed.any():
             raise InputError("the buildings cover the whole survey: only outdoors is mapped, so leave out --buildings")
         return drawn
 
     @functools.cached_property
+    def _servers(self) -> Int[np.ndarray, "2 height width"]:
+        served = self.map.heard
+        servers = np.stack([np.full(served.shape, -1), np.zeros(served.shape, int)])
+        servers[:, served] = self.fit.servers(self.map.grid.positions(np.argwhere(served)))
+        return servers
+
+    @property
     def server(self) -> Int[np.ndarray, "height width"]:
         """Into `sites`; -1 where `map` is NaN, nothing is heard, or the best server has no map."""
-        served = np.isfinite(self.map.db) & self.map.heard
-        server = np.full(served.shape, -1)
-        server[served] = self.fit.server(self.map.grid.positions(np.argwhere(served)))
-        return server
+        return self._servers[0]
+
+    @property
+    def overlap(self) -> Int[np.ndarray, "height width"]:
+        """How many sites are within 6 dB of the best server, itself included; 0 where nothing is heard or mapped."""
+        return self._servers[1]
 
     @functools.cached_property
     def measured(self) -> Bool[np.ndarray, "height width"]:
@@ -206,14 +219,6 @@ class Coverage:
     def as_given(self, xy: Float[np.ndarray, "points 2"]) -> Float[np.ndarray, "points 2"]:
         """Positions in the system and the unit of the log."""
         return convert(moved(~self.drawing.to_plane, xy), self.log.plane, self.log.positions.crs)
-
-    @functools.cached_property
-    def overlap(self) -> Int[np.ndarray, "height width"]:
-        """How many sites are within 6 dB of the best server, itself included; 0 where nothing is heard or mapped."""
-        overlap = np.zeros(self.map.grid.shape, int)
-        if self.map.heard.any():
-            overlap[self.map.heard] = self.fit.overlap(self.map.grid.positions(np.argwhere(self.map.heard)))
-        return overlap
 
     @functools.cached_property
     def holes(self) -> Holes:

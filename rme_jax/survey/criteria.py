@@ -26,17 +26,20 @@ class Criterion:
     quantity: str
     unit: str
     threshold_db: float | None
+    assumed: bool = False  # the log names no technology, and the threshold is that of the likeliest
 
 
 def criterion_of(layer: Layer, radio: str, threshold_db: float | None) -> Criterion:
     """`radio` stands in for a technology that the layer does not name. `threshold_db` is the user's.
 
     >>> criterion_of(Layer("", "dBm", {"technology": ""}), "LoRa", None)
-    Criterion(quantity='LoRa RSSI', unit='dBm', threshold_db=-120.0)
+    Criterion(quantity='LoRa RSSI', unit='dBm', threshold_db=-120.0, assumed=True)
     """
     if layer.measure not in (DBM, "RSSI"):
         return Criterion(
             "Level" if layer.measure == "dB" else layer.measure[0].upper() + layer.measure[1:], "dB", threshold_db
         )
     quantity, usual = _USUAL.get(layer.technology or radio, _UNKNOWN) if layer.measure == DBM else _CARRIER
-    return Criterion(quantity, DBM, usual if threshold_db is None and not layer.is_mixture else threshold_db)
+    if threshold_db is not None or layer.is_mixture:
+        return Criterion(quantity, DBM, threshold_db)
+    return Criterion(quantity, DBM, usual, assumed=layer.measure == DBM and not layer.technology)

@@ -10,7 +10,7 @@ from rme_jax.errors import InputError
 from rme_jax.survey.coverage import Coverage, Drawing
 from rme_jax.survey.criteria import criterion_of
 from rme_jax.survey.fit.devices import fit_offsets
-from rme_jax.survey.fit.evidence import WALKS, gather, kind_by_route
+from rme_jax.survey.fit.evidence import SCANS, WALKS, gather, kind_by_route
 from rme_jax.survey.fit.layer import FEWEST, LayerFit, Settings, find_sites
 from rme_jax.survey.grid import bounds_of, cell_size
 from rme_jax.survey.listing import with_listed
@@ -35,9 +35,10 @@ def fit_layers(
     listed: SiteList | None,
 ) -> list[Coverage]:
     """The layers that have a site, the largest first. Each has its drawing. `kind` is that of the log, if given."""
+    drawings, kinds = _with_shared_scans(log, drawings, kind)
     for fewest in (FEWEST, 1)[: 1 + (len(log.transmitters) <= _TINY)]:
         layers = [
-            _fit_layer(log, index, settings, drawing, kind, threshold_db, listed, fewest)
+            _fit_layer(log, index, settings, drawing, kinds[index], threshold_db, listed, fewest)
             for index, drawing in enumerate(drawings)
         ]
         if any(layers):
@@ -54,6 +55,35 @@ def fit_layers(
     return sorted(found, key=lambda layer: (layer.layer.is_mixture, -np.isfinite(log.db[layer.readings]).sum()))
 
 
+def _with_shared_scans(
+    log: Log, drawings: Sequence[Drawing], kind: str | None
+) -> tuple[list[Drawing], list[str | None]]:
+    """The Wi-Fi networks of a floor come from one log, so they share its kind and its number of maps."""
+    drawings, kinds = list(drawings), [kind] * len(drawings)
+    for storey in {layer.storey for layer in log.layers}:
+        wlans = [
+            index for index, layer in enumerate(log.layers) if (layer.storey, layer.technology) == (storey, "Wi-Fi")
+        ]
+        if len(wlans) < 2:
+            continue
+        heard = np.flatnonzero(np.isin(log.layer, wlans) & np.isfinite(log.db))
+        xy, transmitter = log.xy[heard], log.transmitter[heard]
+        found = kind or _kind_by_order(log, heard) or gather(xy, log.db[heard], transmitter, _square_m(xy)).kind
+        _, first, counts = np.unique(transmitter, return_index=True, return_counts=True)
+        most = drawings[wlans[0]].max_maps
+        busiest = log.layer[heard[first[np.argsort(-counts, kind="stable")[:most]]]]
+        for index in wlans:
+            drawings[index] = dataclasses.replace(
+                drawings[index], max_maps=max(int((busiest == index).sum()), min(most, 1))
+            )
+            kinds[index] = SCANS if found == SCANS else kind
+    return drawings, kinds
+
+
+def _square_m(xy: np.ndarray) -> float:
+    return min(cell_size(bounds_of(xy, float(np.ptp(xy, axis=0).max()) / 4)) / 2, _SQUARE_M)
+
+
 def _fit_layer(
     log: Log,
     index: int,
@@ -67,9 +97,7 @@ def _fit_layer(
     readings, layer = np.flatnonzero(log.layer == index), log.layers[index]
     xy, db, transmitter, device = (values[readings] for values in (log.xy, log.db, log.transmitter, log.device))
     heard = np.isfinite(db)
-    square_m = min(
-        cell_size(bounds_of(xy, float(np.ptp(xy, axis=0).max()) / 4)) / 2, _SQUARE_M, drawing.cell_m or np.inf
-    )
+    square_m = min(_square_m(xy), drawing.cell_m or np.inf)
     offsets = fit_offsets(xy[heard], db[heard], transmitter[heard], device[heard], len(log.devices), square_m)
     db = db - offsets.db[device]
     kind = kind or _kind_by_order(log, readings[heard])
@@ -93,7 +121,9 @@ def _fit_layer(
     if listed:
         groups, rows = with_listed(groups, evidence, listed, drawing.to_plane)
         settings = dataclasses.replace(settings, listed=rows)
-    criterion = criterion_of(layer, log.radio or ("Wi-Fi" if drawing.plan else ""), threshold_db)
+    criterion = criterion_of(
+        layer, log.radio or ("Wi-Fi" if drawing.plan and threshold_db is None else ""), threshold_db
+    )
     fit = LayerFit(evidence, settings, groups)
     return Coverage(log, layer, readings, offsets, fit, drawing, criterion) if groups else None
 

@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 SITE_GAP_M = 1000.0
 _STRAY_GAP_M = 10_000.0
 _STRAY_RADII, _STRAY_M = 5.0, 50.0  # a nearer fix is astray if it is this far from the middle of a small survey
+_PER_STRAY = 24  # places; so many may have one such fix, and any number may have three
 _SPARSE_GAPS = 8  # in a thin survey, a gap must also be this many times the usual distance between readings
 
 
@@ -53,14 +54,8 @@ def stray_fixes(xy: Float[np.ndarray, "points 2"]) -> Bool[np.ndarray, "points"]
         first = np.unique(squares(near, 1.0), return_index=True)[1]
         places = np.bincount(cluster[first], minlength=cluster.max() + 1)
         stray[~stray] = ((places <= 3) & (places < places.max() / 4))[cluster]
-    if not stray.all():
-        places = means(squares(xy[~stray], 1.0), xy[~stray])
-        middle, radius_m = body(places)
+    if not stray.all() and len(places := means(squares(xy[~stray], 1.0), xy[~stray])) >= _PER_STRAY:
+        middle = np.median(places, axis=0)
+        radius_m = np.sort(np.hypot(*(places - middle).T))[-1 - min(len(places) // _PER_STRAY, 3)]
         stray |= np.hypot(*(xy - middle).T) > max(_STRAY_RADII * radius_m, _STRAY_M)
     return stray
-
-
-def body(xy: Float[np.ndarray, "places 2"]) -> tuple[Float[np.ndarray, "2"], float]:
-    """The middle of some places, and how far from it all but three lie. Too few to tell reach everywhere."""
-    middle = np.median(xy, axis=0)
-    return middle, float(np.sort(np.hypot(*(xy - middle).T))[-4]) if len(xy) >= 24 else np.inf

@@ -40,7 +40,7 @@ def predicted(points: Places, layers: Sequence[Coverage]) -> pd.DataFrame:
                     if len(layer.sites) > 1 and not ids:
                         titles = log.transmitters.title.to_numpy()
                         names = [site.name if site.listed else titles[site.transmitter] for site in layer.fit.sites]
-                        server[rows] = np.array([*names, ""], object)[layer.fit.server(xy)]
+                        server[rows] = np.array([*names, ""], object)[layer.fit.servers(xy)[0]]
                 phones = [fold(name) for name in log.devices]
                 offset = layer.offsets.db[phones.index(said["device"])] if said.get("device") in phones else 0.0
                 db[rows], std_db[rows], heard[rows] = estimate.db + offset, estimate.std_db, estimate.heard

@@ -16,7 +16,7 @@ from rme_jax.survey.grid import Grid
 from rme_jax.survey.read.positions import WGS84, convert
 from rme_jax.survey.read.tables import write_table
 
-FILES = ("survey.csv", "buildings.geojson", "truth.csv")
+FILES, SITES = ("survey.csv", "buildings.geojson", "truth.csv"), "sites.csv"
 PLANE = pyproj.CRS.from_epsg(32631)
 _WEST, _NORTH = 499_200.0, 5_600_000.0
 _POWER_DB = 15.0  # turns a street map's gain into a level like RSRP
@@ -40,7 +40,7 @@ def write_footprints(path: Path, building: Bool[np.ndarray, "height width"], gri
 
 
 def write_drive_test(folder: Path, maps: Maps, seed: int = 0) -> None:
-    """Write `FILES`. Each of `maps`, which are of one city, is a radio cell; `truth.csv` has true levels for `--at`."""
+    """Write `FILES` and `SITES`. Each of `maps`, all of one city, is a radio cell; `truth.csv` is for `--at`."""
     rng, grid, building = np.random.default_rng(seed), grid_of(maps), maps.building[0]
 
     def rows(radio_cell: int, xy: np.ndarray, **columns: object) -> pd.DataFrame:
@@ -67,6 +67,9 @@ def write_drive_test(folder: Path, maps: Maps, seed: int = 0) -> None:
     write_table(folder / FILES[0], survey)
     write_footprints(folder / FILES[1], building, grid)
     write_table(folder / FILES[2], pd.concat(truths))
+    if maps.transmitter is not None:
+        masts = enumerate(grid.positions(maps.transmitter.astype(float)))
+        write_table(folder / SITES, pd.concat(rows(cell, xy[None], name=f"Mast {cell + 1}") for cell, xy in masts))
 
 
 def _route(

@@ -146,6 +146,19 @@ def test_an_ssid_is_one_network_and_fails_where_only_others_are_heard(save, scan
     assert layers["Staff"]["area_km2"] == layers["Shop"]["area_km2"] and 0.08 < layers["Staff"]["share_above"] < 0.25
 
 
+def test_choosing_one_ssid_keeps_the_places_where_it_was_not_heard(save, scans):
+    whole, chosen = (rme_jax.predict_survey(save(scans), where=where) for where in ((), "ssid=staff"))
+    assert len(chosen.layers) == 1 and chosen.summary["rows"]["not_heard"] > 50
+    np.testing.assert_array_equal(chosen.coverage.map.db, whole.layers[1].map.db)
+
+
+def test_a_network_heard_only_outside_the_building_is_no_error(save, tmp_path, walk):
+    drawing().save(tmp_path / "plan.png")
+    rows = pd.concat([walk.assign(ssid="Ours"), walk[:6].assign(ssid="Cafe", x=lambda rows: 53 + rows.x / 10)])
+    layers = rme_jax.predict_survey(save(rows), plan=tmp_path / "plan.png", pixel_m=0.1).summary["layers"]
+    assert [layer["name"] for layer in layers] == ["Ours", "Cafe"] and layers[0]["area_km2"] < 940e-6
+
+
 def test_ssids_can_be_blended_and_hundreds_are_no_error(save, scans):
     assert len(rme_jax.predict_survey(save(scans), network="none").layers) == 1
     many = pd.concat(scans[:4].assign(SSID=f"home {number}", BSSID=f"d{number}") for number in range(300))

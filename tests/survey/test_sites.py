@@ -64,8 +64,13 @@ def test_a_mac_address_matches_in_any_spelling(town, save, column):
 def test_a_list_that_cannot_be_joined_is_refused(town, save):
     one = town.in_degrees(town.mast[None], name="Mill")
     assert named(save, town.rows, one)[0].name == "Mill"
+    assert named(save, town.rows.assign(pci=5), one.assign(pci=6))[0].listed is None
     for rows, sites, message in [
-        (town.rows.assign(pci=5), one.assign(pci=6), "no row names a transmitter of the survey .*'5'"),
+        (
+            pd.concat([town.rows.assign(pci=5), town.rows.assign(pci=6)]),
+            one,
+            "no column of the survey's ids, 'pci', such as '5'",
+        ),
         (town.rows, pd.concat([one, one]), "the survey has no ids"),
         (town.rows, one[["name"]].assign(pci=5), "no position"),
         (town.rows, one.set_axis(["longitude", "latitude", "name"], axis=1), "swapped"),

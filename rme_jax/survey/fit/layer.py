@@ -223,35 +223,34 @@ class LayerFit:
             return self.strongest(xy)[0]
         return self.with_no_service(xy, *as_read(*self.envelope.predict(xy), self._floor_db))
 
-    def server(self, xy: Float[np.ndarray, "points 2"]) -> Int[np.ndarray, "points"]:
-        """The best server's index in `sites`, or -1 if it was heard too rarely. Only rivals' levels are predicted."""
-        contenders = self._contenders(xy, range(len(self.sites)))
-        rivals = np.bincount(
-            np.concatenate([np.zeros(0, int), *(points for _, points in contenders)]), minlength=len(xy)
+    def servers(self, xy: Float[np.ndarray, "points 2"]) -> tuple[Int[np.ndarray, "points"], Int[np.ndarray, "points"]]:
+        """The best server's index in `sites`, or -1 if it was heard too rarely; and how many are within `OVERLAP_DB`.
+
+        Only rivals' levels are predicted.
+        """
+        everyone = range(len(self.sites))
+        contenders, leaders = (
+            self._contenders(xy, everyone, OVERLAP_DB + _MARGIN_DB),
+            dict(self._contenders(xy, everyone)),
         )
+        point = np.concatenate([np.zeros(0, int), *(points for _, points in contenders)])
+        rivals, levels = np.bincount(point, minlength=len(xy)), [np.zeros(0)]
         best, server = np.full(len(xy), -np.inf), np.zeros(len(xy), int)
         for index, points in contenders:
-            db, contested = np.zeros(len(points)), rivals[points] > 1
+            db, heard, contested = np.zeros(len(points)), np.ones(len(points), bool), rivals[points] > 1
             if contested.any():
-                db[contested] = self.sites[index].predict(xy[points[contested]]).db
-            better = db > best[points]
+                db[contested], _, heard[contested] = self.sites[index].predict(xy[points[contested]])
+            better = (db > best[points]) & np.isin(points, leaders.get(index, []))
             best[points[better]], server[points[better]] = db[better], index
+            levels.append(np.where(heard, db, -np.inf))
+        overlap = np.bincount(point[np.concatenate(levels) > best[point] - OVERLAP_DB], minlength=len(xy))
         evidence, rows = self.evidence, np.concatenate([site.rows for site in self.sites])
         if self.has_envelope and len(rows) < len(evidence.db):
             strongest = np.full((2, len(evidence.xy)), -np.inf)  # of all transmitters, and of those with a site
             np.maximum.at(strongest[0], evidence.place, evidence.db)
             np.maximum.at(strongest[1], evidence.place[rows], evidence.db[rows])
             server[(strongest[0] > strongest[1])[evidence.tree.query(xy)[1]]] = -1
-        return server
-
-    def overlap(self, xy: Float[np.ndarray, "points 2"]) -> Int[np.ndarray, "points"]:
-        """How many sites are heard within `OVERLAP_DB` of the strongest, itself included."""
-        contenders = self._contenders(xy, range(len(self.sites)), OVERLAP_DB + _MARGIN_DB)
-        estimates = [self.sites[index].predict(xy[points]) for index, points in contenders]
-        db = np.concatenate([np.where(estimate.heard, estimate.db, -np.inf) for estimate in estimates])
-        point, best = np.concatenate([points for _, points in contenders]), np.full(len(xy), -np.inf)
-        np.maximum.at(best, point, db)
-        return np.maximum(np.bincount(point[db > best[point] - OVERLAP_DB], minlength=len(xy)), 1)
+        return server, np.maximum(overlap, 1)
 
     def strongest(
         self, xy: Float[np.ndarray, "points 2"], among: Sequence[int] | None = None

@@ -118,10 +118,11 @@ def fit_power_law(
         azimuth = np.radians(listed.azimuth_deg)
         gains = np.nan_to_num(2 * priors.sector_db * np.array([np.sin(azimuth), np.cos(azimuth)]))
         # A quarter of the draws ignore the azimuth: lists give 0 for an omni, and sectors get swapped.
-        parts = regress(there[: _TRIED // 4]), regress(there[_TRIED // 4 :], gains)
+        parts = [regress(there[: _TRIED // 4]), regress(there[_TRIED // 4 :], gains)]
         odds = float(special.logsumexp(np.r_[parts[0][0], parts[1][0]]) - special.logsumexp(log_weight))
         # The model is too simple to be sure by: a beam or a corridor can make a wrong position the better guess.
-        parts = tuple((part[0] - max(odds - special.logit(priors.listed_share), 0), *part[1:]) for part in parts)
+        excess = max(odds - special.logit(priors.listed_share), 0)
+        parts = [(part[0] - excess, part[1], part[2]) for part in parts]
         if std_m < priors.reach * radius_m:  # in a few rooms, the list is vaguer than the search's own prior
             found = [(log_weight, fitted, precision), *parts]
             log_weight, fitted, precision = map(np.concatenate, zip(*found, strict=True))

@@ -9,7 +9,7 @@ import pandas as pd
 import pyproj
 from jaxtyping import Bool
 
-from rme_jax.survey.read import levels, rows
+from rme_jax.survey.read import levels, rows, silence
 from rme_jax.survey.read.flags import Doubts, Flags
 from rme_jax.survey.read.identity import joined
 from rme_jax.survey.read.labels import Labels, names_of
@@ -60,8 +60,12 @@ def read_entries(
     frame, used = _unfolded(labels, signals, ids, technology, shared)
     frame["scan"] = frame.row if wide else labels.scans(positions)[frame.row.to_numpy()]
     rows.mark_silence(labels, signals, frame)
-    if ssid := _add_wlan(labels, frame, flags, by):
+    if positions and not fingerprints and (ssid := _add_wlan(labels, frame, flags, by)):
         used = [(role, column) for role, column in used if role != "ssid"] + [("operator", ssid)]
+        if elsewhere.any():  # a scan that has only networks which --where leaves out is one with no service
+            row = frame.row.to_numpy()
+            missed = rows.lacking(rows.wifi_scans(frame, positions.values[row]), ~elsewhere[row])
+            frame.loc[missed, ["db", "measure", "wlan", "silence"]] = np.nan, np.nan, np.nan, silence.FALLBACK
     faults = {
         rows.ELSEWHERE: elsewhere & np.isin(np.arange(len(table)), frame.row[frame.db.notna()]),
         "relayed by another node": rows.relayed(labels),

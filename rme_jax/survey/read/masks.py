@@ -11,7 +11,7 @@ import numpy as np
 import pyproj
 import rasterio
 import rasterio.warp
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from rasterio.transform import Affine, array_bounds
 
 from rme_jax.errors import InputError
@@ -94,6 +94,12 @@ def placement(
     return crs or log.positions.crs or LOCAL, log.plane or LOCAL, transform
 
 
+def pixels_at(xy: Float[np.ndarray, "points 2"], transform: Affine, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """The rows and columns of the points that lie on an image, as an index."""
+    pixels = np.floor(moved(~transform, xy))[:, ::-1]
+    return tuple(pixels[((pixels >= 0) & (pixels < shape)).all(axis=1)].astype(int).T)
+
+
 def read_mask(path: Path, crs: pyproj.CRS | None, log: Log, pixel_m: float | None) -> tuple[MaskImage | None, Bounds]:
     """The mask, or None if no reading lies on it; and its extent in its own system."""
     crs, plane, transform = placement(path, crs, log, pixel_m)
@@ -101,9 +107,7 @@ def read_mask(path: Path, crs: pyproj.CRS | None, log: Log, pixel_m: float | Non
         if image.height * image.width > MAX_PIXELS:
             raise InputError(f"{path} is past the limit of {MAX_PIXELS:,} pixels: crop it to the survey")
         extent = array_bounds(image.height, image.width, transform)
-        xy = convert(log.xy[:: len(log.xy) // 5000 + 1], plane, crs)
-        pixels = np.floor(moved(~transform, xy))[:, ::-1]
-        visited = tuple(pixels[((pixels >= 0) & (pixels < image.shape)).all(axis=1)].astype(int).T)
+        visited = pixels_at(convert(log.xy[:: len(log.xy) // 5000 + 1], plane, crs), transform, image.shape)
         if not len(visited[0]):
             return None, extent
         built, coloured = _built(image, visited)

@@ -12,6 +12,7 @@ from rme_jax.survey.read import silence
 from rme_jax.survey.read.identity import codes_of, fold, numbered
 from rme_jax.survey.read.levels import DBM
 from rme_jax.survey.read.names import CELLULAR
+from rme_jax.survey.read.rows import lacking, wifi_scans
 from rme_jax.survey.read.tables import listed, recoded
 
 MAX_LAYERS = 100
@@ -129,18 +130,6 @@ def _filled_within(labels: pd.Categorical, group: Int[np.ndarray, "rows"]) -> pd
     return recoded(np.where(labels.isna() & (low == high)[group], high[group], codes), labels.categories)
 
 
-def _wifi_scans(frame: pd.DataFrame) -> Int[np.ndarray, "entries"] | None:
-    """The place of each reading in a log that lists all networks that it hears; so one that it lacks was not heard."""
-    if "wlan" not in frame:
-        return None
-    wifi, mac = frame.wlan.notna().to_numpy(), codes_of(frame, "mac")
-    if "walk" in frame and "mac" in frame:  # each access point was logged by itself, as WiGLE does
-        wifi = wifi & (frame.walk.astype(object) != frame.mac.astype(object)).to_numpy()
-    place = np.where(wifi, pd.factorize(frame.x.to_numpy() + 1j * frame.y.to_numpy())[0], -1)
-    sources = pd.Series(numbered(mac, codes_of(frame, "wlan"))[wifi]).groupby(place[wifi]).nunique()
-    return place if len(sources) and (sources > 1).mean() > 0.15 else None
-
-
 def with_layers(frame: pd.DataFrame, source: str) -> tuple[pd.DataFrame, list[Layer]]:
     """The entries with their `layer`, the largest first. A silent one joins each that it may have missed, or -1."""
     roles = ["operator", "technology", *["building", "floor"] * ("floor" in frame), "measure"]
@@ -160,7 +149,7 @@ def with_layers(frame: pd.DataFrame, source: str) -> tuple[pd.DataFrame, list[La
     layer, layers = np.full(len(frame), -1), []
     layer[heard] = np.argsort(order)[kind]
     parts, phone = [frame.assign(layer=layer)], numbered(frame.source.to_numpy(), codes_of(frame, "device"))
-    scanned = _wifi_scans(frame)
+    scans = wifi_scans(frame, np.column_stack([frame.x, frame.y])) if "wlan" in frame else None
     varying = [role for role in roles if labels[role].nunique() > 1]
     for index, (row, own) in enumerate(zip(first, labels.to_dict("records"), strict=True)):
         if not heard.all():  # a phone that heard nothing at all was listening to cells
@@ -174,10 +163,9 @@ def with_layers(frame: pd.DataFrame, source: str) -> tuple[pd.DataFrame, list[La
             same = (np.delete(codes == codes[row], [1, -1], axis=1)).all(axis=1) & np.isin(phone, phone[layer == index])
             fell_back = frame[older & same & ~frame.scan.isin(frame.scan[layer == index])].drop_duplicates("scan")
             parts.append(fell_back.assign(layer=index, db=np.nan, silence=silence.FALLBACK))
-        if scanned is not None and own["technology"] == "Wi-Fi" and own["operator"] != OTHER_WLANS:
+        if scans is not None and own["technology"] == "Wi-Fi" and own["operator"] != OTHER_WLANS:
             same = (codes[:, 1:] == codes[row, 1:]).all(axis=1) & np.isin(phone, phone[layer == index])
-            missed = np.flatnonzero(same & (scanned >= 0) & ~np.isin(scanned, scanned[layer == index]))
-            missed = missed[np.unique(scanned[missed], return_index=True)[1]]
+            missed = lacking(np.where(same, scans, -1), layer == index)
             parts.append(frame.iloc[missed].assign(layer=index, db=np.nan, silence=silence.FALLBACK))
         words = [
             own[role] if role not in ("building", "floor") or role in own[role].lower() else f"{role} {own[role]}"

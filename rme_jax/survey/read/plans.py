@@ -45,6 +45,13 @@ class Plan:
     positions: str  # one of `POSITIONS`
     to_plane: Affine  # from positions as the user gives them
 
+    def holds_any(self, xy: Float[np.ndarray, "places 2"]) -> bool:
+        """Whether one of these places on the plane is in the building."""
+        mask = self.inside
+        return bool(
+            mask.pixels[masks.pixels_at(convert(xy, mask.plane, mask.crs), mask.transform, mask.pixels.shape)].any()
+        )
+
     @functools.cached_property
     def bounds(self) -> Bounds:
         """The building's box on the plane."""
@@ -143,12 +150,11 @@ def _read_plan(
         raise InputError(f"{path} shows no building: it is blank")
     transform = transform @ Affine.scale(width / picture.shape[1], height / picture.shape[0])
     coarse = transform @ Affine.scale(step)
-    shapes = np.stack(list(outlines(ink, side_m * step * width / picture.shape[1])))
+    shapes = list(outlines(ink, side_m * step * width / picture.shape[1]))
     cells, shares = {}, {}
     for name in [positions] if positions else ways:
-        found = np.floor(moved(~coarse, convert(moved(ways[name], xy), plane, crs)))[:, ::-1]
-        cells[name] = tuple(found[((found >= 0) & (found < ink.shape)).all(axis=1)].astype(int).T)
-        shares[name] = shapes[:, *cells[name]].sum(axis=1) / len(xy)
+        cells[name] = masks.pixels_at(convert(moved(ways[name], xy), plane, crs), coarse, ink.shape)
+        shares[name] = np.array([shape[cells[name]].sum() / len(xy) for shape in shapes])
     way = positions or _way_of(path, shares, xy, max(width, height))
     if (best := shares[way].max()) < _INSIDE:
         raise InputError(

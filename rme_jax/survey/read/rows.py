@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from rme_jax.errors import InputError
 from rme_jax.survey.read import levels, silence
+from rme_jax.survey.read.identity import codes_of, numbered
 from rme_jax.survey.read.labels import Labels
-from rme_jax.survey.read.names import CELLULAR, IDS, OTHER_MEASURES, words_of
+from rme_jax.survey.read.names import CELLULAR, IDS, OTHER_MEASURES, name_of, words_of
 from rme_jax.survey.read.signals import Signal
 from rme_jax.survey.read.tables import NO_SERVICE, Table, listed
 
@@ -39,6 +40,7 @@ def filtered(table: Table, conditions: Sequence[str]) -> tuple[Table, Bool[np.nd
             present = listed(labels[kept].value_counts().loc[lambda counts: counts > 0].nlargest(13).index)
             raise NoSuchRow(f"{table.source}: no row has {column} = {listed(sorted(values))} (it has {present})")
         unknown = np.append(labels.categories.str.fullmatch(NO_SERVICE), True)[labels.codes]
+        unknown |= name_of(column).role == "ssid"  # other networks show where the wanted one was listened for
         blank |= unknown & ~meets
         kept &= meets | unknown
     if kept.all():
@@ -87,6 +89,24 @@ def mark_silence(labels: Labels, signals: Sequence[Signal], frame: pd.DataFrame)
         frame["walk"] = frame.mac  # WiGLE keeps few readings of each scan, as separate walks would
         unavailable = (frame.db == -113) & frame.technology.isin(CELLULAR)
         frame.loc[unavailable, ["db", "silence"]] = np.nan, silence.BUSY
+
+
+def wifi_scans(frame: pd.DataFrame, xy: np.ndarray) -> Int[np.ndarray, "entries"]:
+    """A number for each place, floor and phone, if the log lists every Wi-Fi network that it hears there; else -1."""
+    wifi, mac = codes_of(frame, "wlan") >= 0, codes_of(frame, "mac")
+    if "walk" in frame and "mac" in frame:  # each access point was logged by itself, as WiGLE does
+        wifi &= (frame.walk.astype(object) != frame.mac.astype(object)).to_numpy()
+    if not wifi.any():
+        return np.full(len(frame), -1)
+    scan = numbered(pd.factorize(xy @ [1, 1j])[0], *(codes_of(frame, role) for role in ("building", "floor", "device")))
+    sources = pd.Series(numbered(mac, codes_of(frame, "wlan"))[wifi]).groupby(scan[wifi]).nunique()
+    return np.where(wifi & ((sources > 1).mean() > 0.15), scan, -1)
+
+
+def lacking(scan: Int[np.ndarray, "entries"], wanted: Bool[np.ndarray, "entries"]) -> Int[np.ndarray, "scans"]:
+    """One entry of each of those scans that has no `wanted` entry."""
+    missed = np.flatnonzero((scan >= 0) & ~np.isin(scan, scan[wanted]))
+    return missed[np.unique(scan[missed], return_index=True)[1]]
 
 
 def relayed(labels: Labels) -> Bool[np.ndarray, "rows"]:

@@ -76,13 +76,14 @@ def read_sites(path: Path, log: Log, crs: pyproj.CRS | None) -> SiteList:
             }
             labels |= {role: table.labels(max(shared, key=shared.__getitem__))} if any(shared.values()) else {}
     texts = {role: _texts(values) for role, values in labels.items()}
-    rows_of = _matches(own, texts, np.isfinite(xy).all(axis=1))
-    if len(log.transmitters) == len(table) == 1 and not any(_names(role, own) for role in texts if role in own):
+    rows_of = _matches(own, texts, np.isfinite(xy).all(axis=1), len(log.transmitters))
+    if not any(_names(role, own) for role in texts if role in own):
+        if not len(log.transmitters) == len(table) == 1:
+            ids = f"the survey's ids, {listed(log.ids.values())}, such as {listed(log.transmitters.title, 3)}"
+            raise InputError(
+                f"{path} has no column of {ids}" if log.ids else f"{path} must have one row, as the survey has no ids"
+            )
         rows_of = [np.zeros(1, int)]
-    if not any(map(len, rows_of)):
-        ids = f"by {listed(log.ids.values())}, such as {listed(log.transmitters.title, 3)}"
-        why = f"names a transmitter of the survey ({ids})" if log.ids else "can be matched: the survey has no ids"
-        raise InputError(f"{path}: no row {why}")
 
     columns = {_quantity(column): column for column in reversed(table.columns)}
     quantities = {key: _values(table, columns[key], key) for key in _QUANTITIES if key in columns}
@@ -130,9 +131,10 @@ def _names(role: str, own: dict[str, np.ndarray]) -> bool:
     return role in ids and (role not in _SHARED or all(other in _SHARED for other in ids))
 
 
-def _matches(own: dict[str, np.ndarray], texts: dict[str, np.ndarray], usable: np.ndarray) -> list[np.ndarray]:
+def _matches(
+    own: dict[str, np.ndarray], texts: dict[str, np.ndarray], usable: np.ndarray, count: int
+) -> list[np.ndarray]:
     """For each transmitter, the rows that share an id with it and contradict it in none."""
-    count = len(next(iter(own.values()), [""]))
     keys = {role: pd.Series(texts[role]).map(_key).to_numpy(object) for role in own if role in texts}
     wanted = {role: [_key(text) for text in own[role]] for role in keys}
     if "operator" in keys:  # in the list's spelling

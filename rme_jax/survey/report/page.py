@@ -33,7 +33,7 @@ BASE_MAPS = {
         "Esri, Maxar, Earthstar Geographics, and the GIS User Community",
     ),
 }
-_SITES_BYTES = 6_000_000  # single transmitters' maps are added, the most heard first, while they fit in this
+_DATA_BYTES = 11_000_000  # single transmitters' maps are added, the most heard first, while all data fits in this
 _DOTS = 10_000
 _BLANK = -32768  # in a packed band
 _INK = "#1c2430"
@@ -58,7 +58,9 @@ def page(
         sites = [site for site in summary["sites"] if site["layer"] == described["name"]]
         data.append(_layer(coverage, change, own, described, sites, plane) | {"backdrop": drawn[key]})
 
-    left, wanted = _SITES_BYTES, [(index, site) for index, each in enumerate(layers) for site in each.featured]
+    printed = [_url(Image.open(io.BytesIO(png)).convert("RGB"), quality=85) for png in pictures]
+    left = _DATA_BYTES - len(str([data, backdrops, printed]))
+    wanted = [(index, site) for index, each in enumerate(layers) for site in each.featured]
     for index, number in sorted(wanted, key=lambda pair: layers[pair[0]].fit.by_size.index(pair[1])):
         if left > 0 and len(layers[index].sites) > 1:
             site = layers[index].sites[number]
@@ -67,13 +69,12 @@ def page(
             left -= len(str(data[index]["sites"][number]))
 
     on_earth = layers[0].log.plane is not None
-    printed = (encoded(Image.open(io.BytesIO(png)).convert("RGB"), "WEBP", quality=85, method=1) for png in pictures)
     return render(
         "report.html",
         **summary,
         title=title,
         kinds=KINDS,
-        pictures=[_url("webp", picture) for picture in printed],
+        pictures=printed,
         bokeh=resources.Resources("inline", components=["bokeh"]).render_js(),
         base_maps=BASE_MAPS if on_earth else {},
         data={"plot": embed.json_item(_plot(on_earth)), "layers": data, "backdrops": backdrops, "onEarth": on_earth},
@@ -213,11 +214,9 @@ def _backdrop(coverage: Coverage) -> dict[str, Any] | None:
     images = {"under": behind.under, "over": behind.over}
     options = {"under": {"quality": 80}, "over": {"lossless": True, "quality": 0}}
     return {"bounds": behind.bounds} | {
-        name: _url("webp", encoded(Image.fromarray(image), "WEBP", method=1, **options[name]))
-        for name, image in images.items()
-        if image is not None
+        name: _url(Image.fromarray(image), **options[name]) for name, image in images.items() if image is not None
     }
 
 
-def _url(kind: str, content: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+def _url(image: Image.Image, **options: Any) -> str:
+    return f"data:image/webp;base64,{base64.b64encode(encoded(image, 'WEBP', method=1, **options)).decode()}"

@@ -8,7 +8,7 @@ KINDS = {
     "scans": "scans, so a transmitter that they lack is taken to be weak there",
     "walks": "separate walks or thinned scans, so a transmitter's absence says nothing",
 }
-_LISTED = 20  # sites and phones of each layer
+_LISTED = 20  # phones of each layer, and sites of all
 
 
 def describe(summary: dict[str, Any]) -> list[str]:
@@ -34,7 +34,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
     }
     lines += [f"  {rows[key]:,} {meaning}" for key, meaning in counts.items() if rows[key]]
     for layer in summary["layers"]:
-        own = _layer(layer, [site for site in summary["sites"] if site["layer"] == layer["name"]])
+        sites = [site for site in summary["sites"] if site["layer"] == layer["name"]]
+        own = _layer(layer, sites, max(_LISTED // len(summary["layers"]), 3))
         lines += [f"{layer['name']}:", *(f"  {line}" for line in own)] if len(summary["layers"]) > 1 else own
     if silent := [site["name"] for site in summary["sites_not_heard"]]:
         lines.append(f"listed within the map, but never heard: {', '.join(silent[:8])}{', ...' * (len(silent) > 8)}")
@@ -61,19 +62,19 @@ def area_of(km2: float) -> str:
     return f"{km2 * 1e6:,.0f} m2" if km2 < 0.1 else f"{km2:.3g} km2" if km2 < 100 else f"{km2:,.0f} km2"
 
 
-def _layer(layer: dict[str, Any], sites: list[dict[str, Any]]) -> list[str]:
+def _layer(layer: dict[str, Any], sites: list[dict[str, Any]], most: int) -> list[str]:
     lines = [f"log: {KINDS[layer['log']]}"]
     for device in layer["devices"][:_LISTED]:
         if not device["reference"]:
             offset = "unknown, as it met no other" if device["offset_db"] is None else f"{device['offset_db']:+.1f} dB"
             lines.append(f"offset of {device['name']}: {offset}")
-    for site in sorted(sorted(sites, key=lambda site: -site["places"])[:_LISTED], key=lambda site: site["number"]):
+    for site in sorted(sorted(sites, key=lambda site: -site["places"])[:most], key=lambda site: site["number"]):
         name = f"radio cell {site['name']}" if site["name"] else "map"
         floor = "" if site["noise_floor_db"] is None else f", noise floor at {site['noise_floor_db']:.0f} dB"
         places = f"{site['places']:,} {'place' if site['places'] == 1 else 'places'}"
         lines.append(f"{name}: {places}{floor}, {_error(site['validation'])}")
-    if len(sites) > _LISTED:
-        lines.append(f"and {len(sites) - _LISTED:,} more radio cells")
+    if len(sites) > most:
+        lines.append(f"and {len(sites) - most:,} more radio cells")
     for site in [site for site in sites if site["listed"] and site["listed"]["misplaced"]][:_LISTED]:
         lines.append(f"the readings place {site['name']} {site['listed']['apart_m']:,.0f} m from where it is listed")
     if layer["best_server_validation"]:
@@ -84,7 +85,7 @@ def _layer(layer: dict[str, Any], sites: list[dict[str, Any]]) -> list[str]:
     else:
         lines.append(
             f"coverage: {percent(layer['share_above'])} of {area} is at or above {layer['threshold_db']:g} {unit} "
-            f"({layer['quantity']})"
+            f"({layer['quantity']}{'; assumed, as the log names no technology: see --threshold_db' * layer['assumed']})"
         )
     if layer["share_not_heard"] >= 0.005:
         lines.append(
