@@ -23,6 +23,7 @@ MAX_SITES = 20_000
 _SQUARE_M = 4.0  # the largest square in which readings are averaged, until there are too many
 # About where a phone loses service, in dBm. A hole is drawn below this, or below the weakest reading.
 _SENSITIVITY = {"LTE": -120.0, "NR": -120.0, "UMTS": -110.0, "GSM": -105.0, "CDMA": -105.0}
+_INDOORS_M = 60.0  # a survey in local metres that is shorter than this is of a building
 _TINY = 10  # so few transmitters are mapped however rarely they were heard
 
 
@@ -121,9 +122,8 @@ def _fit_layer(
     if listed:
         groups, rows = with_listed(groups, evidence, listed, drawing.to_plane)
         settings = dataclasses.replace(settings, listed=rows)
-    criterion = criterion_of(
-        layer, log.radio or ("Wi-Fi" if drawing.plan and threshold_db is None else ""), threshold_db
-    )
+    indoors = drawing.plan or (log.plane is None and np.ptp(log.xy, axis=0).max() < _INDOORS_M)
+    criterion = criterion_of(layer, log.radio or ("Wi-Fi" if indoors and threshold_db is None else ""), threshold_db)
     fit = LayerFit(evidence, settings, groups)
     return Coverage(log, layer, readings, offsets, fit, drawing, criterion) if groups else None
 

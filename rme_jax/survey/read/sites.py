@@ -87,7 +87,7 @@ def read_sites(path: Path, log: Log, crs: pyproj.CRS | None) -> SiteList:
 
     columns = {_quantity(column): column for column in reversed(table.columns)}
     quantities = {key: _values(table, columns[key], key) for key in _QUANTITIES if key in columns}
-    used = ", ".join(f"{key.split('_')[0]} {columns[key]}" for key in quantities)
+    used = ", ".join(f"{key.split('_')[0]} from {columns[key]!r}" for key in quantities)
     lost = int(np.isnan(xy).any(axis=1).sum()) + sum(table.skipped.values())
     notes = [
         f"{path.name}: {len(table):,} sites, which name {sum(len(rows) > 0 for rows in rows_of):,} of "

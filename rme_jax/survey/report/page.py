@@ -106,10 +106,11 @@ def _plot(on_earth: bool) -> models.Plot:
         "readings": models.Scatter(size="size", fill_color="colour", line_color=_INK, line_alpha="rim", **at),
         "holes": models.MultiLine(line_width="width", line_alpha=0.8, **line),
         "links": models.MultiLine(line_width=2, line_dash=[6, 4], **line),
-        "sites": models.Scatter(marker="marker", size=17, angle="angle", fill_color="colour", line_color=_INK, **at),
+        "ranks": models.Text(text_color=_INK, **tag),
+        "beams": models.Ray(angle="angle", length=26, length_units="screen", line_width=3, line_color=_INK, **at),
+        "sites": models.Scatter(marker="marker", size=15, fill_color="colour", line_color=_INK, **at),
         "next": models.Scatter(size=18, fill_color="#0b63ce", line_color="white", **at),
         "nextRanks": models.Text(text_color="white", **label),
-        "ranks": models.Text(text_color=_INK, **tag),
     }.items():
         columns: dict[str, Any] = {column: [] for column in _COLUMNS}
         if name == "map":  # one clear pixel, whose type the script borrows

@@ -39,8 +39,8 @@ def overview(coverage: Coverage, bands: dict[str, Band]) -> bytes:
     names = [name for name in ("coverage", "signal", "deviation", "server", "verdict") if name in bands]
     west, south, east, north = frame = frame_of(coverage)
     tallness = (north - south) / (east - west)
-    large = float(np.clip(tallness * (_WIDTH - _LEGEND), 2.6, 7.5)) + _TITLE
-    small = float(np.clip(tallness * (_WIDTH / 2 - _LEGEND), 2.4, 3.6)) + _TITLE
+    large = float(np.clip(tallness * (_WIDTH - _LEGEND), 2.6, 7.0)) + _TITLE
+    small = float(np.clip(tallness * (_WIDTH / 2 - _LEGEND), 2.4, 2.7)) + _TITLE
     height = large + len(names) // 2 * small + 0.1
     figure, behind = Figure((_WIDTH, height)), backdrop(coverage, coverage.log.plane or LOCAL)
     panels = {}

@@ -48,7 +48,7 @@ def _counted(title: str, colours: Sequence[str], labels: Sequence[str], first: i
 DEVIATION = _graded("Standard deviation, dB", (3, 4, 6, 8, 10, 13), "YlOrBr")
 CHANCE = _graded("Chance that a reading passes, %", (5, 20, 50, 80, 95), "RdYlBu")
 CHANGE = _graded("Change, dB", (-15, -10, -5, -2, 2, 5, 10, 15), "RdBu")
-VERDICT = _counted("Change beyond chance", ("#d7301f", "#e3e5e8", "#2a78b5"), ("worse", "within chance", "better"), -1)
+VERDICT = _counted("Change beyond chance", ("#d7301f", "#f6f0d5", "#2a78b5"), ("worse", "within chance", "better"), -1)
 OVERLAP = _counted(
     "Servers within 6 dB of the best",
     ("#dcecc9", "#fee391", "#fe9929", "#cc4c02", "#662506"),

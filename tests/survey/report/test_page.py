@@ -99,8 +99,12 @@ def test_names_stay_text_and_only_a_base_map_makes_requests(visit, district):
     text = point(page, 150)
     assert level(text) == pytest.approx(district.levels(position(text)[None])[0, 0], abs=3)
     assert not page.requested and not page.locator("img[src='x']").count()
-    with page.expect_request("https://tile.openstreetmap.org/**"):
+    with page.expect_request("https://tile.openstreetmap.org/**") as asked:
         page.select_option("#base", "Streets")
+    zoom, column, row = map(int, re.findall(r"\d+", asked.value.url))
+    tile = (np.array([column, row]) + 0.5) / 2**zoom
+    middle = np.degrees([[np.pi * (2 * tile[0] - 1), np.arctan(np.sinh(np.pi * (1 - 2 * tile[1])))]])
+    assert zoom > 14 and np.linalg.norm(convert(middle, WGS84, PLANE) - district.dip) < 1500
 
 
 def test_each_network_and_floor_can_be_chosen_and_all_are_printed(visit, save, tmp_path):

@@ -110,17 +110,19 @@ function drawReadings(view) {
 
 function drawSites() {
   const sites = sheet === layer ? Object.values(layer.sites).filter((site) => site.leading || site.listed) : [sheet];
-  const marks = [], links = [];
+  const marks = [], links = [], beams = [];
   for (const { at, listed, seems, label } of sites.filter((site) => site.at)) {
-    const azimuth = listed?.azimuth_deg ?? null, marker = !listed ? "star" : azimuth === null ? "circle_dot" : "triangle_pin";
-    marks.push({ x: at[0], y: at[1], marker, angle: (-azimuth * Math.PI) / 180, colour: seems ? "#ff3b30" : "#ffd400", label });
+    const [x, y] = at, azimuth = listed?.azimuth_deg ?? null;
+    marks.push({ x, y, marker: listed ? "circle_dot" : "star", colour: seems ? "#ff3b30" : "#ffd400", label });
+    if (azimuth !== null) beams.push({ x, y, angle: ((90 - azimuth) * Math.PI) / 180 });
     if (seems) {
-      marks.push({ x: seems[0], y: seems[1], marker: "star", angle: 0, colour: "#ff3b30", label: `${label}, by the readings` });
+      marks.push({ x: seems[0], y: seems[1], marker: "star", colour: "#ff3b30", label: `${label}, by the readings` });
       links.push({ xs: [at[0], seems[0]], ys: [at[1], seems[1]] });
     }
   }
   fill("sites", (data.marks = marks));
   fill("links", links);
+  fill("beams", beams);
 }
 
 function drawHoles() {
