@@ -47,7 +47,7 @@ def main() -> None:
         fix, middle = pd.factorize(rows[east] + 1j * rows[north])[0], rows[east].median()
         for split, group in {"fixes": fix, "stretches": fix // 50}.items():
             for draw in range(flags.draws):
-                first = (np.random.default_rng([draw, 1]).permutation(group.max() + 1) % 2 == 0)[group]
+                first = (np.random.default_rng([draw, 2]).permutation(group.max() + 1) % 2 == 0)[group]
                 earlier = as_earlier(mapped(rows[first]))
                 for db in RAISED_DB:
                     after = mapped(rows.assign(**{level: rows[level] + db * (rows[east] > middle)})[~first])

@@ -102,7 +102,7 @@ def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
     paired = coverage.measured & both
     apart_m = KDTree(then.grid.positions(np.argwhere(earlier.measured))).query(xy[paired[both]])[0]
     paired[paired] = apart_m <= max(coverage.fit.evidence.spacing_m, 0.71 * then.grid.cell_m)
-    beyond[both] |= _shifted(now.grid, change, paired, both, common)
+    beyond[both] |= _shifted(now.grid, change, variance, paired, both, common)
     verdict = np.where(beyond, np.sign(change), 0).astype(int)
     threshold_db = coverage.criterion.threshold_db
 
@@ -120,7 +120,12 @@ def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
 
 
 def _shifted(
-    grid: Grid, change: Float[np.ndarray, "height width"], paired: np.ndarray, cells: np.ndarray, common: float
+    grid: Grid,
+    change: Float[np.ndarray, "height width"],
+    variance: Float[np.ndarray, "height width"],
+    paired: np.ndarray,
+    cells: np.ndarray,
+    common: float,
 ) -> Bool[np.ndarray, "cells"]:
     """Which `cells` share in a change of their whole neighbourhood, which shows even if it is too small for one cell.
 
@@ -136,7 +141,8 @@ def _shifted(
     # By the median, so that the rim of a real change does not count. One walk crosses many blocks, so all the votes
     # are worth two independent ones.
     block_db = 1.48 * np.median(np.abs(db[:, None] - db[tree.query(tree.data, range(2, 2 * _NEAREST))[1]])) / 2**0.5
-    std_db = np.sqrt(block_db**2 / 2 + common)
+    remote = np.maximum(variance[cells] - np.median(variance[paired]), 0)  # a cell far from the votes needs more
+    std_db = np.sqrt(block_db**2 / 2 + common + 0.03 * remote)
     shift = np.median(db[tree.query(grid.positions(np.argwhere(cells)), _NEAREST)[1]], axis=1)
     return (np.abs(shift) > _Z * std_db) & (change[cells] * np.sign(shift) > _Z * std_db / 2)
 
