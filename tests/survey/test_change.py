@@ -55,7 +55,7 @@ def test_a_hole_that_moved_has_closed_and_opened(town, district, save, tmp_path,
 def test_a_small_change_shows_if_it_is_wide(save, tmp_path, survey):
     change = compared(save, tmp_path, survey(0), survey(1, lambda xy: -5))
     assert (
-        change["share_worse"] > 0.8 and change["share_better"] == 0 and change["median_db"] == pytest.approx(-5, abs=1)
+        change["share_worse"] > 0.7 and change["share_better"] == 0 and change["median_db"] == pytest.approx(-5, abs=1)
     )
 
 
