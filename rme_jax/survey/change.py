@@ -93,10 +93,9 @@ def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
 
     # A map's deviation is that of a new reading. Without the reading's fading, it is that of the mean level.
     common = phone_std_db**2 + _DRIFT_DB**2
-    variance = common + sum(
-        np.maximum(drawn.std_db**2 - fading_db**2, _LEAST_DB**2)
-        for drawn, fading_db in ((before, earlier.fading_db), (now, coverage.fit.fading_db))
-    )
+    variance = np.full(both.shape, common)
+    for drawn, fading_db in ((before, earlier.fading_db), (now, coverage.fit.fading_db)):
+        variance += np.maximum(drawn.std_db**2 - fading_db**2, _LEAST_DB**2)
     change = np.where(heard | now.heard, now.db - before.db, 0 * db)  # two silences do not differ
     beyond = np.abs(change) > _Z * np.sqrt(variance)
     paired = coverage.measured & both

@@ -269,11 +269,10 @@ class LayerFit:
     def _contenders(self, xy: np.ndarray, among: Sequence[int], within_db: float = 0) -> list[tuple[int, np.ndarray]]:
         """Each site that may be the strongest somewhere, or `within_db` of it, with those points."""
         evidence, owners = self.evidence, [self.sites[index].transmitter for index in among]
-        shown = evidence.kind == SCANS if within_db else evidence.complete  # whether one place shows all contenders
         if (
             len(among) == 1
             or not len(xy)
-            or (len(among) <= _FEW_SITES and not shown and len(set(owners)) == len(owners))
+            or (len(among) <= _FEW_SITES and not evidence.complete and len(set(owners)) == len(owners))
         ):
             return [(index, np.arange(len(xy))) for index in among]
         rows = np.concatenate([self.sites[index].rows for index in among])
@@ -286,9 +285,11 @@ class LayerFit:
         )
         levels = levels.sort_values("db", ascending=False, kind="stable")
         ranked = levels.groupby("place").db
-        leaders = levels[(ranked.cumcount() < (1 if shown else 2)) | (levels.db > ranked.transform("max") - within_db)]
+        leaders = levels[
+            (ranked.cumcount() < (1 if evidence.complete else 2)) | (levels.db > ranked.transform("max") - within_db)
+        ]
         places = leaders.place.unique()
-        count = min(len(places), 4 if shown else 32)
+        count = min(len(places), 4 if evidence.complete else 32)
         near = places[KDTree(evidence.xy[places]).query(xy, range(1, count + 1))[1]]
         at_place = _incidence(leaders.place.to_numpy(), leaders.site.to_numpy(), (len(evidence.xy), len(self.sites)))
         reach = (

@@ -100,7 +100,11 @@ def read_plans(
     in_pixels = any(POSITIONS[plan.positions][0] for plan in plans.values())
     if in_pixels and (lacking := set(floors) - set(plans)):
         raise InputError(f"positions are in pixels, and floor {listed(sorted(lacking))} has no plan: add its --plan")
-    notes = [f"{plan.name}: positions taken as {plan.positions}" for plan in plans.values()]
+    notes = [
+        f"{plan.name}: the building spans {plan.bounds[2] - plan.bounds[0]:.0f} by "
+        f"{plan.bounds[3] - plan.bounds[1]:.0f} m; positions taken as {plan.positions}"
+        for plan in plans.values()
+    ]
     return dataclasses.replace(log, xy=xy, notes=log.notes + notes), [plans.get(floor) for floor in floors]
 
 

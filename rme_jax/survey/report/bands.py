@@ -45,7 +45,7 @@ def layer_bands(coverage: Coverage, first: int, change: Change | None) -> dict[s
         bands["server"] = Band(
             _blank(coverage.server + first, coverage.server < 0), styles.server_style(coverage, first)
         )
-        bands["overlap"] = Band(_blank(coverage.overlap, coverage.overlap == 0), styles.OVERLAP)
+        bands["overlap"] = Band(_blank(coverage.overlap, coverage.overlap == 0), styles.overlap_style(coverage))
     if change:
         bands["before"] = map_bands(change.before, coverage)["coverage"]
         bands["change"] = Band(change.db, styles.CHANGE)

@@ -12,6 +12,7 @@ from rme_jax.survey.coverage import Coverage
 from rme_jax.survey.read.positions import WGS84
 from rme_jax.survey.report.bands import Band, polygons, warped
 from rme_jax.survey.report.styles import Style
+from rme_jax.survey.report.summary import sites_of
 from rme_jax.survey.report.templating import encoded, render
 
 _SIDE = 2048  # pixels. Google Earth blurs an overlay, so a small map is enlarged first
@@ -23,14 +24,14 @@ def write_kmz(
     """The survey must have a place on Earth. Only the first layer is switched on."""
     plane, folders, images = layers[0].log.plane, [], {}
     assert plane is not None
-    for number, (coverage, own, described) in enumerate(zip(layers, bands, summary["layers"], strict=True), 1):
+    parts = zip(layers, bands, summary["layers"], sites_of(summary, layers), strict=True)
+    for number, (coverage, own, described, sites) in enumerate(parts, 1):
         grid, band = coverage.map.grid, own["signal" if described["threshold_db"] is None else "coverage"]
         finer = int(np.clip(_SIDE // max(grid.shape), 1, 4))
         values, bounds = warped(band.values[None], grid.transform, plane, WGS84, finer)
         images[f"files/map-{number}.png"] = Image.fromarray(band.style.paint(values[0]))
         images[f"files/legend-{number}.png"] = _legend(band.style)
         shapes = polygons(coverage.holes, grid, plane, WGS84)
-        sites = [site for site in summary["sites"] if site["layer"] == described["name"]]
         folders.append(described | {"bounds": bounds, "shapes": shapes, "sites": sites})
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in {

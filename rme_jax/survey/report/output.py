@@ -20,7 +20,7 @@ from rme_jax.survey.report.kmz import write_kmz
 from rme_jax.survey.report.page import page
 from rme_jax.survey.report.picture import overview
 from rme_jax.survey.report.styles import Style
-from rme_jax.survey.report.summary import describe_holes
+from rme_jax.survey.report.summary import describe_holes, sites_of
 from rme_jax.survey.report.templating import printable, render
 
 
@@ -28,9 +28,11 @@ def write_results(
     folder: Path, layers: Sequence[Coverage], changes: Sequence[Change | None], summary: dict[str, Any], title: str
 ) -> None:
     """Write everything but the summary itself and the points."""
-    sites, bands, pictures = iter(summary["sites"]), [], []
-    for coverage, change, described in zip(layers, changes, summary["layers"], strict=True):
-        here, own = folder / described["folder"], [next(sites) for _ in coverage.sites]
+    bands, pictures = [], []
+    for coverage, change, described, own in zip(
+        layers, changes, summary["layers"], sites_of(summary, layers), strict=True
+    ):
+        here = folder / described["folder"]
         here.mkdir(parents=True, exist_ok=True)
         bands.append(layer_bands(coverage, own[0]["number"], change))
         _write_layer(here, coverage, change, bands[-1], own)

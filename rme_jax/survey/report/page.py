@@ -21,7 +21,7 @@ from rme_jax.survey.read.positions import LOCAL, convert
 from rme_jax.survey.report.backdrop import backdrop
 from rme_jax.survey.report.bands import Band, map_bands, polygons, warped
 from rme_jax.survey.report.picture import frame_of
-from rme_jax.survey.report.summary import LISTED_HOLES
+from rme_jax.survey.report.summary import LISTED_HOLES, sites_of
 from rme_jax.survey.report.templating import encoded, render
 from rme_jax.survey.report.words import KINDS
 
@@ -51,11 +51,12 @@ def page(
     """The whole file."""
     plane, backdrops, data = layers[0].log.plane or LOCAL, list[dict[str, Any] | None](), list[dict[str, Any]]()
     drawn: dict[Any, int] = {}  # the networks of a floor share its plan
-    for coverage, change, own, described in zip(layers, changes, bands, summary["layers"], strict=True):
+    for coverage, change, own, described, sites in zip(
+        layers, changes, bands, summary["layers"], sites_of(summary, layers), strict=True
+    ):
         if (key := id(coverage.drawing.plan or coverage)) not in drawn:
             drawn[key] = len(backdrops)
             backdrops.append(_backdrop(coverage))
-        sites = [site for site in summary["sites"] if site["layer"] == described["name"]]
         data.append(_layer(coverage, change, own, described, sites, plane) | {"backdrop": drawn[key]})
 
     printed = [_url(Image.open(io.BytesIO(png)).convert("RGB"), quality=85) for png in pictures]
@@ -98,6 +99,7 @@ def _plot(on_earth: bool) -> models.Plot:
         "text_font_size": "11px",
     }
     tag: dict[str, Any] = label | {"background_fill_color": "white", "padding": 2, "border_radius": 3}
+    beam: dict[str, Any] = at | {"length": 26, "length_units": "screen"}
     line: dict[str, Any] = {"xs": "xs", "ys": "ys", "line_color": _INK}
     for name, glyph in {
         "under": models.ImageURL(url="url", w="w", h="h", **corner),
@@ -107,7 +109,7 @@ def _plot(on_earth: bool) -> models.Plot:
         "holes": models.MultiLine(line_width="width", line_alpha=0.8, **line),
         "links": models.MultiLine(line_width=2, line_dash=[6, 4], **line),
         "ranks": models.Text(text_color=_INK, **tag),
-        "beams": models.Ray(angle="angle", length=26, length_units="screen", line_width=3, line_color=_INK, **at),
+        "beams": models.Ray(angle="angle", line_width=3, line_color=_INK, **beam),
         "sites": models.Scatter(marker="marker", size=15, fill_color="colour", line_color=_INK, **at),
         "next": models.Scatter(size=18, fill_color="#0b63ce", line_color="white", **at),
         "nextRanks": models.Text(text_color="white", **label),

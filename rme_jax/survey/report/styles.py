@@ -11,6 +11,8 @@ from matplotlib.colors import to_hex, to_rgba_array
 
 from rme_jax.survey.coverage import Coverage
 from rme_jax.survey.criteria import Criterion
+from rme_jax.survey.fit.evidence import SERVING
+from rme_jax.survey.fit.layer import OVERLAP_DB
 from rme_jax.survey.map import STEPS_DB
 
 BUILDING = "#b9bdc4"
@@ -49,11 +51,7 @@ DEVIATION = _graded("Standard deviation, dB", (3, 4, 6, 8, 10, 13), "YlOrBr")
 CHANCE = _graded("Chance that a reading passes, %", (5, 20, 50, 80, 95), "RdYlBu")
 CHANGE = _graded("Change, dB", (-15, -10, -5, -2, 2, 5, 10, 15), "RdBu")
 VERDICT = _counted("Change beyond chance", ("#d7301f", "#f6f0d5", "#2a78b5"), ("worse", "within chance", "better"), -1)
-OVERLAP = _counted(
-    "Servers within 6 dB of the best",
-    ("#dcecc9", "#fee391", "#fe9929", "#cc4c02", "#662506"),
-    ("1", "2", "3", "4", "5 or more"),
-)
+_OVERLAPS = ("#dcecc9", "#fee391", "#fe9929", "#cc4c02", "#662506")
 
 
 def coverage_style(criterion: Criterion) -> Style:
@@ -71,6 +69,14 @@ def signal_style(coverage: Coverage) -> Style:
     middle = criterion.threshold_db
     middle = 5 * round(float(np.median(coverage.fit.evidence.db)) / 5) - 5 if middle is None else middle
     return _graded(f"{criterion.quantity}, {criterion.unit}", [middle + db for db in range(-25, 35, 5)], "viridis")
+
+
+def overlap_style(coverage: Coverage) -> Style:
+    """A log of the serving cell shows a rival only where that serves nearby."""
+    bound = " (at least: the log has only the serving cell)" * (coverage.fit.evidence.kind == SERVING)
+    return _counted(
+        f"Servers within {OVERLAP_DB:g} dB of the best{bound}", _OVERLAPS, ("1", "2", "3", "4", "5 or more")
+    )
 
 
 def server_style(coverage: Coverage, first: int) -> Style:

@@ -69,6 +69,12 @@ def file_stem(number: int, name: str, digits: int = 3) -> str:
     return f"{number:0{digits}}-{'-'.join(re.findall('[A-Za-z0-9]+', name))[:40] or 'cell'}"
 
 
+def sites_of(summary: dict[str, Any], layers: Sequence[Coverage]) -> list[list[dict[str, Any]]]:
+    """The summary's sites, layer by layer."""
+    sites = iter(summary["sites"])
+    return [[next(sites) for _ in coverage.sites] for coverage in layers]
+
+
 def describe_holes(coverage: Coverage, holes: Holes, most: int | None = None) -> list[dict[str, Any]]:
     """The properties of the largest holes, or of all."""
     return [
