@@ -31,6 +31,28 @@ def framed(image):
     return image
 
 
+def annotated(image):
+    """Dimension lines that start at the walls, and a title close to one."""
+    pen = ImageDraw.Draw(image)
+    pen.line([(500, 250), (540, 250), (540, 430), (300, 430), (300, 400)], "black")
+    pen.text((120, 72), "GROUND FLOOR WEST", "black", font_size=16)
+    return image
+
+
+def gridded(image):
+    pen = ImageDraw.Draw(image)
+    for at in range(20, 600, 60):
+        pen.line((at, 0, at, 500), "grey")
+        pen.line((0, at, 600, at), "grey")
+    return image
+
+
+def shaded(image):
+    """As a photocopier leaves it: darker towards one side, and grainy."""
+    grey = np.asarray(image.convert("L")) * np.linspace(0.95, 0.65, image.width)
+    return Image.fromarray((grey + np.random.default_rng(0).normal(0, 6, grey.shape)).clip(0, 255).astype(np.uint8))
+
+
 def transparent(image):
     return Image.merge("LA", [Image.new("L", image.size), ImageOps.invert(image.convert("L"))])
 
@@ -54,8 +76,11 @@ def walk():
         (transparent(drawing()), "plan.png"),
         (drawing("orange").convert("P"), "plan.png"),
         (drawing().convert("1", dither=None), "plan.tif"),
+        (annotated(drawing()), "plan.png"),
+        (gridded(drawing()), "plan.png"),
+        (shaded(framed(drawing())), "plan.jpg"),
     ],
-    ids=["lines", "coloured", "framed", "dark", "transparent", "palette", "scanned"],
+    ids=["lines", "coloured", "framed", "dark", "transparent", "palette", "scanned", "annotated", "gridded", "shaded"],
 )
 def test_the_map_fills_the_building_and_stays_in_it(save, tmp_path, walk, image, name):
     image.save(tmp_path / name)
@@ -63,6 +88,13 @@ def test_the_map_fills_the_building_and_stays_in_it(save, tmp_path, walk, image,
     x, y = drawn.grid.positions(np.argwhere(np.isfinite(drawn.db))).T
     assert len(x) * drawn.grid.cell_m**2 == pytest.approx(900, rel=0.04)
     assert ((x > 9.5) & (x < 50.5) & (y > 9.5) & (y < 40.5) & ((x < 30.5) | (y > 24.5))).all()
+
+
+def test_readings_outdoors_do_not_make_the_frame_a_wall(save, tmp_path, walk):
+    framed(drawing()).save(tmp_path / "plan.png")
+    rows = pd.concat([walk, walk[:6].assign(x=55)])
+    summary = rme_jax.predict_survey(save(rows), plan=tmp_path / "plan.png", pixel_m=0.1).summary
+    assert summary["area_km2"] == pytest.approx(900e-6, rel=0.06)
 
 
 def test_a_plan_cropped_to_its_walls_is_all_building(save, tmp_path, walk):

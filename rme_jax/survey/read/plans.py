@@ -23,7 +23,7 @@ from rme_jax.survey.read.buildings import buildings_crs
 from rme_jax.survey.read.identity import fold
 from rme_jax.survey.read.log import Log
 from rme_jax.survey.read.names import words_of
-from rme_jax.survey.read.outline import ink_of, outlines
+from rme_jax.survey.read.outline import ink_of, outlines, trimmed
 from rme_jax.survey.read.positions import convert, moved
 from rme_jax.survey.read.tables import listed
 
@@ -150,14 +150,15 @@ def _read_plan(
         raise InputError(f"{path} has its own place on the map, so --positions={positions} does not apply")
 
     step = -(-max(picture.shape) // _OUTLINE_SIDE)
-    if not (ink := ink_of(picture, step)).any():
+    if not (ink := ink_of(picture)).any():
         raise InputError(f"{path} shows no building: it is blank")
     transform = transform @ Affine.scale(width / picture.shape[1], height / picture.shape[0])
     coarse = transform @ Affine.scale(step)
-    shapes = list(outlines(ink, side_m * step * width / picture.shape[1]))
+    shown_m = side_m * width / picture.shape[1]
+    shapes = list(outlines(ink, step, shown_m))
     cells, shares = {}, {}
     for name in [positions] if positions else ways:
-        cells[name] = masks.pixels_at(convert(moved(ways[name], xy), plane, crs), coarse, ink.shape)
+        cells[name] = masks.pixels_at(convert(moved(ways[name], xy), plane, crs), coarse, shapes[0].shape)
         shares[name] = np.array([shape[cells[name]].sum() / len(xy) for shape in shapes])
     way = positions or _way_of(path, shares, xy, max(width, height))
     if (best := shares[way].max()) < _INSIDE:
@@ -165,7 +166,7 @@ def _read_plan(
             f"only {best:.0%} of the positions lie in the building of {path}, which is {width * side_m:.4g} by "
             f"{height * side_m:.4g} m: check --pixel_m, and that they are metres from its lower left or its pixels"
         )
-    inside = _visited(shapes[_tightest(shares[way])], cells[way])
+    inside = _visited(trimmed(shapes[_tightest(shares[way])], ink, step, shown_m, cells[way]), cells[way])
     return Plan(
         path.name, picture, transform, masks.MaskImage(inside * np.uint8(255), coarse, crs, plane), way, ways[way]
     )
