@@ -101,3 +101,8 @@ def test_the_surveyed_area_is_as_symmetric_as_the_survey(save):
     ).coverage.map
     inside = drawn.grid.centres()[drawn.surveyed]
     assert np.ptp([*(xy.min(axis=0) - inside.min(axis=0)), *(inside.max(axis=0) - xy.max(axis=0))]) <= 32
+
+
+def test_rssi_beside_a_pci_is_that_of_a_cell(town, save):
+    summary = rme_jax.predict_survey(save(town.in_degrees(town.xy, rssi=-85 - np.arange(60) % 5, pci=7))).summary
+    assert (summary["quantity"], summary["threshold_db"], summary["share_above"]) == ("RSSI", -75, 0)

@@ -222,7 +222,8 @@ def _read_group(table: Table, names: Sequence[Name], technology: np.ndarray, uni
         if not filled.any():
             continue
         rows = np.flatnonzero(filled)
-        measure = "RSSI" if name.role == "rssi" and np.isin(kind[rows], CELLULAR[:3]).all() else read.measure
+        wideband = [*CELLULAR[:3], *[""] * any(name_of(column).role == "pci" for column in table.columns)]
+        measure = "RSSI" if name.role == "rssi" and np.isin(kind[rows], wideband).all() else read.measure
         signal = Signal(name, rows, read.db[rows], kind[rows], measure, read.note)
         # Levels also pile up on a receiver's noise floor, or at the low end of a cellular range. Those are readings.
         filler = levels.filler_of(signal.db, apart=True)
