@@ -16,6 +16,7 @@ from rme_jax.survey.map import Map
 from rme_jax.survey.places import means, squares
 from rme_jax.survey.read.earlier import Earlier
 from rme_jax.survey.read.identity import fold
+from rme_jax.survey.read.names import name_of
 from rme_jax.survey.read.positions import convert
 from rme_jax.survey.read.tables import listed
 
@@ -24,7 +25,7 @@ _PHONES_DB, _OFFSET_DB = 4.0, 1.0  # how far apart two unknown phones read; the 
 _LEAST_DB = 0.7  # of a map's deviation: levels are logged in whole dB, and a cell is not a point
 _BLOCKS, _NEAREST = 100, 9  # ground that both surveys measured is cut into so many blocks, and so many vote on a cell
 _DRIFT_DB = 1.5  # what the same phone reads differently on another day
-_SURE = 0.25  # a hole has closed or opened if this share of it changed beyond chance
+_SURE = 0.25  # a patch must have changed beyond chance in this share, and be this share of its hole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,12 @@ def compare(layers: Sequence[Coverage], earlier: Sequence[Earlier]) -> list[Chan
         had = listed(", ".join(filter(None, list(before.labels.values())[1:])) for before in earlier)
         raise InputError(
             f"--against={source} has no network, floor and quantity in common with this survey: it has {had}"
+        )
+    now, then = ({name_of(column).role for column in each.signals} for each in (layers[0].log, earlier[0]))
+    if not now & then and "rssi" in now | then and {"rsrp", "rscp"} & (now | then):
+        raise InputError(
+            f"this survey has {listed(layers[0].log.signals)} and --against={source} has "
+            f"{listed(earlier[0].signals)}, which are different quantities"
         )
     if (earlier[0].plane is None) != (layers[0].log.plane is None):
         raise InputError(f"of this survey and --against={source}, only one has a place on Earth: give both one --crs")
@@ -108,9 +115,15 @@ def _change(coverage: Coverage, earlier: Earlier) -> Change | None:
     def flipped(failed: Map, passed: Map, way: int) -> Bool[np.ndarray, "height width"]:
         if threshold_db is None:
             return np.zeros_like(both)
-        label = ndimage.label(both & ~failed.passes(threshold_db) & passed.passes(threshold_db))[0].ravel()
-        sure = np.bincount(label, verdict.ravel() == way) >= _SURE * np.bincount(label)
-        return (sure[label] & (label > 0)).reshape(both.shape)
+        failing = both & ~failed.passes(threshold_db)
+        turned = failing & passed.passes(threshold_db)
+
+        def in_part(cells: np.ndarray, patches: np.ndarray) -> Bool[np.ndarray, "height width"]:
+            label = ndimage.label(patches)[0]
+            return patches & (np.bincount(label.ravel(), cells.ravel()) >= _SURE * np.bincount(label.ravel()))[label]
+
+        sure = in_part(verdict == way, turned)
+        return sure & in_part(sure, failing)  # a hole whose rim has moved is still the same hole
 
     closed = find_holes(before, threshold_db or 0.0, flipped(before, now, 1), None)
     opened = find_holes(now, threshold_db or 0.0, flipped(now, before, -1), coverage.fit.evidence)

@@ -20,6 +20,7 @@ class Holes:
     probability: Float[np.ndarray, "holes"]  # that a new reading somewhere in it fails
     places: Int[np.ndarray, "holes"]  # that were measured in it
     failed: Int[np.ndarray, "holes"]  # those of them that failed. With none, only the model shows the hole
+    checked: bool  # False for the holes of an earlier survey, whose readings are not kept
 
     def __len__(self) -> int:
         return len(self.xy)
@@ -54,4 +55,5 @@ def find_holes(
         probability=1 - np.bincount(hole, drawn.chance(threshold_db)[failing], count) / cells,
         places=np.bincount(within, minlength=count + 1)[1:],
         failed=np.bincount(failed, minlength=count + 1)[1:],
+        checked=evidence is not None,
     )

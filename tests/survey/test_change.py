@@ -50,6 +50,18 @@ def test_a_hole_that_moved_has_closed_and_opened(town, district, save, tmp_path,
     features = json.loads((out / "changed_holes.geojson").read_text())["features"]
     assert [feature["properties"]["change"] for feature in features] == ["closed", "opened"]
     assert features[0]["properties"]["area_m2"] == pytest.approx(district.dip_m2, rel=0.25)
+    assert [feature["properties"]["evidence"] for feature in features] == [None, "readings"]
+
+
+def test_a_hole_whose_rim_moved_has_not_closed(town, save, tmp_path):
+    xy = town.origin + np.mgrid[0:400:16, 0:400:16].reshape(2, -1).T
+
+    def with_hole(east_m):
+        x, y = (xy - town.origin).T
+        return town.in_degrees(xy, rsrp=np.where((x > 70) & (x < east_m) & (abs(y - 200) < 100), -115, -85) + x % 3)
+
+    change = compared(save, tmp_path, with_hole(310), with_hole(280))
+    assert change["share_better"] > 0 and (change["closed_count"], change["opened_count"]) == (0, 0)
 
 
 def test_a_small_change_shows_if_it_is_wide(save, tmp_path, survey):
@@ -89,6 +101,7 @@ def test_what_cannot_be_compared_is_refused(town, district, save, tmp_path):
     refused("is an input", out=earlier, overwrite=True)
     refused("no surveyed area in common", town.in_degrees(town.xy + 5000, rsrp=town.rows.rsrp))
     refused("no network, floor and quantity", town.rows.rename(columns={"rsrp": "rssi"}).assign(bssid="a"))
+    refused("different quantities", town.rows.rename(columns={"rsrp": "rssi"}))
     refused("only one has a place on Earth", pd.DataFrame({"x": town.xy[:, 0], "y": town.xy[:, 1], "rsrp": -90}))
     (earlier / "signal.tif").write_text("damaged")
     refused("signal.tif cannot be read")

@@ -23,6 +23,7 @@ class Earlier:
 
     source: str
     labels: dict[str, str]  # its name, operator, technology, floor and measure
+    signals: list[str]  # the columns that its survey was read from
     map: Map
     measured: Bool[np.ndarray, "height width"]
     plane: pyproj.CRS | None
@@ -38,14 +39,14 @@ def read_earlier(folder: Path) -> list[Earlier]:
         summary = json.loads((folder / "summary.json").read_bytes())
         if "sites" in summary and "fading_db" not in summary.get("layers", [{}])[0]:
             raise InputError(f"{folder} is from an older version, which kept too little: map that survey again")
-        return [_layer(folder, layer) for layer in summary["layers"]]
+        return [_layer(folder, layer, summary["columns"]["signal"].split(", ")) for layer in summary["layers"]]
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} is not as `rme predict` left it ({error!r:.80}): map that survey again") from error
 
 
-def _layer(folder: Path, layer: dict[str, Any]) -> Earlier:
+def _layer(folder: Path, layer: dict[str, Any], signals: list[str]) -> Earlier:
     bands = []
     for path in (folder / layer["folder"] / name for name in ("coverage.tif", "signal.tif")):
         if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
@@ -62,5 +63,5 @@ def _layer(folder: Path, layer: dict[str, Any]) -> Earlier:
     labels = {key: str(layer[key] or "") for key in _KEYS}
     offsets[str(layer["reference_device"] or "")] = 0.0
     return Earlier(
-        folder.resolve().name, labels, drawn, measured > 0, plane or None, float(layer["fading_db"]), offsets
+        folder.resolve().name, labels, signals, drawn, measured > 0, plane or None, float(layer["fading_db"]), offsets
     )

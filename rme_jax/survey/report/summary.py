@@ -83,9 +83,9 @@ def describe_holes(coverage: Coverage, holes: Holes, most: int | None = None) ->
             "area_m2": round(float(holes.area_m2[index]), 4),
             "depth_db": round(float(holes.depth_db[index]), 1),
             "probability": round(float(holes.probability[index]), 3),
-            "evidence": "readings" if holes.failed[index] else "model",
-            "places": int(holes.places[index]),
-            "places_failed": int(holes.failed[index]),
+            "evidence": ("readings" if holes.failed[index] else "model") if holes.checked else None,
+            "places": int(holes.places[index]) if holes.checked else None,
+            "places_failed": int(holes.failed[index]) if holes.checked else None,
             **_place(coverage, xy),
         }
         for index, xy in enumerate(holes.xy[:most])
