@@ -23,6 +23,7 @@ NO_SERVICE = (
 )
 HEAD_ROWS = 100  # the header and the decimal mark are looked for among these
 _UNIT = r"(?i)\s*(?:dbm|db|[kmg]?hz|m|°)$"
+_ANGLE = r"^([-NSEW]?) *{0} *° *(?:{0} *['\u2019\u2032] *(?:{0} *[\"'\u2019\u201d\u2032]*)?)? *([NSEW]?)$"
 
 
 def name_key(name: str) -> str:
@@ -134,6 +135,8 @@ class Table:
                 why = "may have a decimal comma or a thousands separator: save it with a decimal point"
                 raise self._error(column, doubtful[codes], why)
             values = np.where(doubtful, comma, values)
+        if (angles := np.isnan(values) & distinct.str.contains("°").to_numpy(bool)).any():
+            values[angles] = _degrees(distinct[angles])
         other = np.isnan(values) & ((distinct != "") & ~distinct.str.fullmatch(NO_SERVICE)).to_numpy(bool)
         return values[codes], other[codes]
 
@@ -195,6 +198,13 @@ def _both_readings(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         fits = cells.str.fullmatch(number).to_numpy(bool)
         reading[fits] = cells[fits].str.replace(group, "", regex=True).str.replace(",", ".").astype(float)
     return readings[0], readings[1]
+
+
+def _degrees(cells: pd.Series) -> np.ndarray:
+    """Angles with minutes, seconds or a hemisphere, as lists of sites have them."""
+    parts = cells.astype(object).str.replace(",", ".").str.extract(_ANGLE.format(r"([0-9]+(?:\.[0-9]+)?)"))
+    degrees = parts[1].astype(float) + parts[[2, 3]].astype(float).fillna(0) @ [1 / 60, 1 / 3600]
+    return np.where(parts[[0, 4]].isin(["-", "S", "W"]).any(axis=1), -degrees, degrees)
 
 
 def _evident_mark(point: np.ndarray, comma: np.ndarray) -> str | None:
