@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
+from scipy import ndimage
 
 from rme_jax.survey.coverage import Coverage
 from rme_jax.survey.grid import Bounds, bounds_of
@@ -28,9 +29,12 @@ _DOT: dict[str, Any] = {"marker": "o", "color": "#1c2430", "mew": 0, "alpha": 0.
 
 
 def frame_of(coverage: Coverage) -> Bounds:
-    """The box that a layer is first seen in."""
+    """The box that a layer is first seen in. A few lone fixes away from the rest do not stretch it."""
     drawn = coverage.map
-    shown = drawn.grid.positions(np.argwhere(np.isfinite(drawn.db) if coverage.drawing.plan else drawn.surveyed))
+    patch = ndimage.label(drawn.surveyed, np.ones((3, 3)))[0]
+    measured = np.bincount(patch.ravel(), (coverage.measured & drawn.surveyed).ravel())
+    main = (measured > 1)[patch] if (measured == 1).sum() < 0.02 * measured.sum() else drawn.surveyed
+    shown = drawn.grid.positions(np.argwhere(np.isfinite(drawn.db) if coverage.drawing.plan else main))
     return bounds_of(shown, drawn.grid.cell_m + 0.02 * np.ptp(shown, axis=0).max())
 
 

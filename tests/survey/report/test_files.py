@@ -21,6 +21,7 @@ from rme_jax.survey.holes import find_holes
 from rme_jax.survey.map import Map
 from rme_jax.survey.read.positions import WGS84, convert
 from rme_jax.survey.report.bands import polygons
+from rme_jax.survey.report.picture import frame_of
 from rme_jax.survey.simulated import PLANE
 
 KML = {"": "http://www.opengis.net/kml/2.2"}
@@ -136,3 +137,10 @@ def test_one_stray_fix_changes_nothing(town, save, away_m):
     clean, dirty = (rme_jax.predict_survey(save(rows)) for rows in (town.rows, pd.concat([stray, town.rows])))
     np.testing.assert_array_equal(dirty.coverage.map.db, clean.coverage.map.db)
     assert dirty.summary["rows"]["dropped"] == {"stray position far from the rest": 1}
+
+
+def test_a_lone_fix_that_is_kept_does_not_stretch_the_picture(town, district, save):
+    rows = pd.concat([district.rows, town.in_degrees(district.xy[:1] + 700, rsrp=-70)])
+    coverage = rme_jax.predict_survey(save(rows), suggest=0).coverage
+    west, _, east, _ = frame_of(coverage)
+    assert coverage.map.grid.bounds[2] > east + 250 and east - west < 1.5 * np.ptp(district.xy[:, 0])
