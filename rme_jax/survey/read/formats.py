@@ -1,6 +1,5 @@
 """Open any supported file as tables: CSV, the sheets of a workbook, or the points of GPX, KML and GeoJSON."""
 
-import codecs
 import contextlib
 import dataclasses
 import gzip
@@ -26,15 +25,6 @@ MAX_BYTES = 1 << 30  # unpacked
 _POINTS = (".gpx", ".kml", ".kmz", ".geojson", ".json", ".geojsonl", ".gpkg", ".shp")
 
 
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    """What is no UTF-8 is most likely from Excel, whose plain CSV is in the code page of Windows."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "backslashreplace"), error.end
-
-
-codecs.register_error("rme_jax.cp1252", _as_windows)
-
-
 def read_tables(path: StrPath, known: Known = is_known, sheet: str | None = None) -> list[Table]:
     """A file's table, or those of the sheets named. Title lines and blank rows are left out."""
     path = Path(path).expanduser()
@@ -53,7 +43,9 @@ def read_tables(path: StrPath, known: Known = is_known, sheet: str | None = None
         elif suffix in _POINTS:
             tables = [_read_points(path)]
         else:
-            text = _read_text(path)
+            opener = gzip.open if suffix == ".gz" else open
+            with opener(path, "rt", encoding="utf-8-sig", errors="backslashreplace") as file:
+                text = file.read(MAX_BYTES + 1)
             _check_size(path, len(text), text.count("\n") - 1)
             tables = [read_delimited(text, str(path), known)]
     except (pa.ArrowInvalid, EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
@@ -62,14 +54,6 @@ def read_tables(path: StrPath, known: Known = is_known, sheet: str | None = None
         if not len(table):
             raise InputError(f"{table.source} has no rows below its header")
     return [dataclasses.replace(table, part=table.part or path.name) for table in tables]
-
-
-def _read_text(path: Path) -> str:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as start:
-        wide = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with opener(path, "rt", encoding="utf-16" if wide else "utf-8-sig", errors="rme_jax.cp1252") as file:
-        return file.read(MAX_BYTES + 1)
 
 
 def _check_size(path: Path, size: int, rows: int = 0) -> None:

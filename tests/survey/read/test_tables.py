@@ -90,19 +90,13 @@ def test_the_rest_of_the_table_settles_the_decimal_mark(tmp_path, text, value):
         ("lat,rsrp\ninf,2", "not a number"),
         ('lat,rsrp\n"1,234",2', "decimal comma or a thousands"),
         ("lat,rsrp\n36,5,-80", "line 2: more cells"),
-        ("lat,rsrp\n1,2".encode("utf-16-le"), "not UTF-8"),
+        ("lat,rsrp\n1,2".encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_bad_tables_name_the_cause(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         table = table_of(tmp_path, text)
         table.numbers(table.pick("lat", "latitude")[0])
-
-
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
-def test_names_survive_each_encoding_of_excel(tmp_path, encoding):
-    table = table_of(tmp_path, "lat\trsrp\tname\r\n1\t-80\tÉglise Süd\r\n".encode(encoding))
-    assert list(table.labels("name")) == ["Église Süd"]
 
 
 def test_degrees_may_have_minutes_seconds_and_a_hemisphere(tmp_path):
