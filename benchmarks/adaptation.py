@@ -23,8 +23,8 @@ from rme_jax import runtime
 from rme_jax.config import load_config, update
 from rme_jax.data.maps import Maps
 from rme_jax.data.maps_file import save_maps
+from rme_jax.data.reduce import reduce_maps
 from rme_jax.data.sampling import Sampling, freeze_samples
-from rme_jax.data.sources.reduce import reduce_maps
 from rme_jax.evaluation import evaluate
 from rme_jax.inference.estimator import load
 from rme_jax.ops.processes import follow_parent

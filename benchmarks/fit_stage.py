@@ -1,14 +1,15 @@
-"""Fit the propagation stage's constants on simulated maps, and write them as JSON.
+"""Refit the propagation stage's constants on simulated maps, starting from the newest, and write them as JSON.
 
-    python -m benchmarks.fit_stage --out=stage.json
+    python -m benchmarks.fit_stage --out=stage.json main.npz fine.npz      # files from `rme simulate --scenario=broad`
 
-The search's constants maximise the weight near the true transmitter, and the rest the likelihood of the true map.
-The result is a new version of `rme_jax/propagation/stage-1.json`. Trained models keep the constants that they had.
+The search's constants maximise the posterior of the true transmitter, and the rest the likelihood of the true map.
+The result is a new version of `rme_jax/propagation/stage-N.json`. Trained models keep the constants that they had.
 """
 
 import argparse
+import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,160 +20,179 @@ import optax
 from jaxtyping import Array
 
 from rme_jax.data.maps import Maps
-from rme_jax.data.simulator import Simulation, simulate
-from rme_jax.propagation.gaussian_process import Regime
-from rme_jax.propagation.inference import Averaging, Constants, infer, released_stage
-from rme_jax.propagation.locate import Level, MapSamples, RayModel, search
-from rme_jax.propagation.path_loss import Physics
+from rme_jax.data.maps_file import load_maps
+from rme_jax.data.sampling import Sampling, freeze_samples
+from rme_jax.data.tokens import observe
+from rme_jax.nets.propagation import task_of
+from rme_jax.propagation import gaussian_process, locate, reciprocity
+from rme_jax.propagation.constants import Constants, released_stage
+from rme_jax.propagation.inference import MAX_READINGS, Task, clues_of, trace_prior
+from rme_jax.propagation.locate import Level, RayModel
 from rme_jax.runtime import keep_compiled_code, use_cpu_devices
+from rme_jax.units import Scale
 
-TOKENS = 96
-
-
-def first_guess() -> Constants:
-    """Rough values to start from. Rays have a street and a field regime; the process has three for the field."""
-    rays = {
-        "near_m": (1.5, 12),
-        "exponent_db": (25, 26),
-        "exponent_std_db": (0.6, 7),
-        "clear_odds": (5, 3),
-        "clear_m": (0.8, 8),
-        "stray_odds": (0.01, 0.2),
-        "shadow_db": (11, 5),
-        "depth_db": (7, 3),
-        "depth_m": (10, 15),
-        "clear_var": (0.2, 12),
-        "shadow_var": (12, 8),
-        "depth_var": (4, 3),
-        "spacing_var": (8, 10),
-        "fit": (1, 1),
-        "sharpness": (0.9, 0.9),
-        "redundancy": (60, 60),
-        "odds": (1, 1),
-        "outside_odds": (0.05, 1),
-        "indoor_odds": (0.1, 0.4),
-    }
-    street = {
-        "slopes": [2.5, 0.05, 0.9, 0.2, 0.15, 0.05],
-        "slope_std": [0.1, 0.05, 0.07, 0.1, 0.1, 0.1, 0.01, 0.01, 1, 1],
-        "ray_db": [0.4, 1.5, 1],
-        "ray_scales": [1.4, 2.6, 0.08, 0.005],
-        "ground_db": 0.3,
-        "ground_m": 30,
-        "ground_smooth": 1,
-        "own_db": [0.4, 0.4],
-        "fading_db": 0.06,
-        "strength": 12,
-        "odds": 2,
-    }
-    sharp = street | {
-        "slopes": [1.5, 1, 0.5, 0.05, 0.1, 0.2],
-        "slope_std": [0.5, 0.5, 0.25, 0.25, 0.2, 0.3, 0.4, 0.4, 1, 1],
-        "ray_db": [3.5, 1, 0.4],
-        "ray_scales": [1, 2, 0.03, 0.003],
-        "ground_db": 2.5,
-        "ground_m": 50,
-        "fading_db": 0.4,
-        "strength": 6,
-        "odds": 1,
-    }
-    smooth = sharp | {
-        "slopes": [0.7, 1.3, 0.1, 0.02, 0.1, 0.1],
-        "ray_db": [0.5, 0.3, 0.2],
-        "ground_db": 4,
-        "ground_m": 25,
-        "ground_smooth": 8,
-        "own_db": [0.1, 0.1],
-    }
-    noisy = smooth | {"ray_db": [3, 1, 0.4], "ground_db": 5, "ground_m": 60, "ground_smooth": 1, "fading_db": 2.2}
-    regimes = {name: [regime[name] for regime in (street, sharp, smooth, noisy)] for name in street}
-    averaging = {"evidence": 0.5, "redundancy": 40, "mass": 0.6, "position_std": (0.15, 0.2), "spread": (1, 1.5)}
-    return Constants(
-        Physics(),
-        RayModel(**{name: jnp.array([value] * 3, float) for name, value in rays.items()}),
-        Regime(**{name: jnp.array(value, float) for name, value in regimes.items()}),
-        Averaging(**{name: jnp.array(value, float) for name, value in averaging.items()}),
-    )
+_KNOWN_POWER, _KNOWN_TRANSMITTER = 0.4, 0.3
+_ROUNDING_DB = 0.1  # as of levels that are stored in 8 bits
+_EXAMPLES = 700  # for the process, each traced once and used several times
 
 
-def draw(maps: Maps, rng: np.random.Generator) -> tuple:
-    """A random map with 3 to `TOKENS` readings."""
-    index = rng.integers(len(maps))
-    assert maps.measured is not None and maps.transmitter is not None
-    cells = rng.permutation(np.argwhere(np.isfinite(maps.measured[index])))
-    valid = np.arange(TOKENS) < min(len(cells), rng.integers(3, TOKENS + 1))
-    cell = np.resize(cells, (TOKENS, 2)).T
-    readings = MapSamples(cell.astype(np.float32), maps.measured[index][tuple(cell)], valid)
-    return maps.building[index], readings, maps.cell_m[index], maps.db[index], maps.transmitter[index]
+def tasks(files: list[Maps], sampling: Sampling, located: float) -> Iterator[tuple[Task, Array, Array]]:
+    """Random maps with their true levels and transmitters. Some are told the power, and a share `located` the place."""
+    rng, scale = np.random.default_rng(0), Scale()
+    prepare = jax.jit(lambda batch: task_of(jax.tree.map(lambda x: x[0], batch), scale))
+    while True:
+        maps = files[rng.choice(len(files), p=np.divide([*map(len, files)], sum(map(len, files))))]
+        index = rng.integers(len(maps), size=1)
+        if not np.isfinite((maps := maps.read(index)).arrays()["measured"]).any():
+            continue
+        truth = freeze_samples(maps, sampling, int(rng.integers(2**31)), index)
+        hidden = {"power_db": _KNOWN_POWER, "transmitter": located}
+        hidden = {
+            name: truth.arrays()[name] * (1 if rng.random() < share else np.nan) for name, share in hidden.items()
+        }
+        task, top = prepare(observe(dataclasses.replace(truth, **hidden), scale, sampling.max_samples))
+        rounded = task.readings.db + np.float32(rng.normal(0, _ROUNDING_DB, len(task.readings.db)))
+        yield (
+            task._replace(readings=task.readings._replace(db=rounded)),
+            truth.db[0] - scale.to_db(top),
+            truth.sources()[0],
+        )
 
 
-def search_loss(rays: RayModel, building: Array, readings: MapSamples, cell_m: Array, _: Array, true: Array) -> Array:
-    """Minus the log density at the true transmitter, with each candidate spread over its spacing, at every level."""
+def search_loss(rays: RayModel, constants: Constants, task: Task, true: Array, jitter: Array) -> Array:
+    """Minus the log posterior of the true position, at each level of both searches.
+
+    Straight rays spread each candidate over its spacing. Among the particles, the truth is compared with the
+    posterior's own (contrastive divergence), which gives the right gradient and a value that means little.
+    """
+    (clues, sketch), fixed = clues_of(task, constants), jax.lax.stop_gradient(rays)
 
     def log_density(level: Level) -> Array:
-        off = ((level.position - jnp.nan_to_num(true)[:, None]) ** 2).sum(0) / level.spacing**2
+        off = ((level.position - true[:, None]) ** 2).sum(0) / level.spacing**2
         return jax.nn.logsumexp(level.log_weight - 3 * jnp.log1p(off) - 2 * jnp.log(level.spacing))
 
-    coarse, finer = search(building, readings, cell_m, rays)
-    return jnp.isfinite(true).all() * -(log_density(coarse) + jax.vmap(log_density)(finer).sum())
+    coarse, finer = locate.search(clues, rays)
+    tables, cells = (
+        reciprocity.trace_from(sketch, task.readings, -task.readings.db, 16),
+        reciprocity.every_cell(sketch, clues.shape),
+    )
+    scores = jax.nn.log_softmax(reciprocity.traced_score(clues, sketch, tables, cells, rays, False) + cells.log_weight)
+    home = jnp.argmin(((cells.position - true[:, None]) ** 2).sum(0))
+
+    particles = reciprocity.posterior(clues, sketch, tables, fixed)
+    spacing = jnp.full(jitter.shape[1], cells.spacing[home] / 6)
+    near = Level(true[:, None] + jitter * spacing, spacing, -jnp.ones_like(spacing) / len(spacing))
+    both = jax.tree.map(
+        lambda *parts: jnp.concatenate(parts, -1), near, particles._replace(log_weight=jnp.exp(particles.log_weight))
+    )
+    traced = scores[home] - reciprocity.traced_score(clues, sketch, tables, both, rays, True) @ both.log_weight
+    return -(log_density(coarse) + jax.vmap(log_density)(finer).sum() + traced)
 
 
 def map_loss(
-    constants: Constants, building: Array, readings: MapSamples, cell_m: Array, db: Array, true: Array
+    regimes: gaussian_process.Regime, constants: Constants, prior: gaussian_process.Prior, task: Task, db: Array
 ) -> Array:
-    """Minus the log likelihood of the map, plus the logs of its squared error and of the transmitter's."""
-    out = infer(building, readings, cell_m, jnp.full(2, jnp.nan), constants)
-    counted = jnp.isfinite(db)
+    """The map's error, and a little of minus its log likelihood."""
+    out = gaussian_process.fit(prior, task.readings, regimes, constants.physics)
+    counted, var = jnp.isfinite(db), out.var
     squared = jnp.where(counted, out.db - db, 0.0) ** 2
-    likelihood = ((squared / out.var + jnp.log(out.var)) * counted).sum() / counted.sum() / 2
-    miss = jnp.isfinite(true).all() * jnp.log(0.05 + ((out.transmitter - jnp.nan_to_num(true)) ** 2).sum())
-    return likelihood + jnp.log(squared.sum() / counted.sum()) + miss / 4
+    likelihood = (
+        (3 * jnp.log1p(squared / var / 3.3) + jnp.log(var) / 2) * counted
+    ).sum() / counted.sum()  # Student's t
+    return likelihood / 5 + jnp.sqrt(squared.sum() / counted.sum() + 0.25)
 
 
-def minimise(loss: Callable[..., Array], start: Any, maps: Maps, steps: int, batch_size: int) -> Any:
-    """Adam on the logarithms of the constants, which are all positive."""
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(3.0), optax.adam(optax.cosine_decay_schedule(0.03, steps), b2=0.98)
-    )
-    gradient = jax.jit(jax.value_and_grad(lambda logs, *example: loss(jax.tree.map(jnp.exp, logs), *example)))
+def minimise(loss: Callable[..., Array], start: Any, examples: Iterator[tuple], steps: int, batch_size: int) -> Any:
+    """Adam on the logarithms of the constants' sizes. Each keeps its sign, and 0 stays 0."""
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.025, steps), b2=0.98)
+
+    def scaled(logs: Any) -> Any:
+        return jax.tree.map(lambda value, log: value * jnp.exp(log), start, logs)
+
+    @jax.jit
+    def gradient(logs: Any, example: tuple) -> tuple:
+        value, slopes = jax.value_and_grad(lambda logs: loss(scaled(logs), *example))(logs)
+        return value, jax.tree.map(lambda x: jnp.nan_to_num(x / jnp.maximum(optax.tree.norm(slopes) / 20, 1)), slopes)
 
     @jax.jit
     def update(logs: Any, state: optax.OptState, gradients: tuple) -> tuple:
         change, state = optimizer.update(jax.tree.map(lambda *parts: sum(parts) / batch_size, *gradients), state)
         return optax.apply_updates(logs, change), state
 
-    logs, rng, recent = jax.tree.map(jnp.log, start), np.random.default_rng(0), []
+    logs, recent = jax.tree.map(jnp.zeros_like, start), []
     state = optimizer.init(logs)
     for step in range(1, steps + 1):
-        values, gradients = zip(*(gradient(logs, *draw(maps, rng)) for _ in range(batch_size)), strict=True)
+        values, gradients = zip(*(gradient(logs, next(examples)) for _ in range(batch_size)), strict=True)
         logs, state = update(logs, state, gradients)
         recent += values
         if step % 100 == 0:
-            print(f"{loss.__name__}, step {step}: {np.mean(recent):.3f}", flush=True)
+            print(f"step {step}: {np.nanmean(recent):.3f}", flush=True)
             recent = []
-    return jax.tree.map(jnp.exp, logs)
+    return scaled(logs)
+
+
+def fit_search(constants: Constants, files: list[Maps]) -> Constants:
+    rng = np.random.default_rng(0)
+    examples = (
+        (task, true[0], np.float32(rng.random((2, 8)) - 0.5))
+        for task, _, true in tasks(files[:1], Sampling(3, 64, log_uniform=True), 0.0)
+        if np.isnan(true[1:]).all()
+    )
+    rays = minimise(lambda rays, *rest: search_loss(rays, constants, *rest), constants.rays, examples, 300, 8)
+    return constants._replace(rays=rays)
+
+
+def fit_process(constants: Constants, files: list[Maps]) -> Constants:
+    """Only the first regime, which is for maps that the traces explain, on such maps. The others gain nothing by it."""
+    assert constants.ensemble is not None
+    prior_of = jax.jit(lambda task: trace_prior(task, constants)[0].prior)
+    clean = [
+        maps.read(
+            np.flatnonzero(
+                np.isclose(maps.arrays()["measured"], maps.db, 0, 0, True).all((1, 2)) & (maps.power_db[:, 0] == 0)
+            )
+        )
+        for maps in files
+    ]
+    drawn = tasks(clean, Sampling(3, MAX_READINGS * 3 // 4), _KNOWN_TRANSMITTER)
+    kept = [
+        (prior_of(task), task._replace(fine_building=None), db)
+        for (task, db, _), _ in zip(drawn, range(_EXAMPLES), strict=False)
+    ]
+    rng = np.random.default_rng(0)
+    examples = iter(lambda: kept[rng.integers(len(kept))], None)
+
+    def whole(fitted: gaussian_process.Regime) -> gaussian_process.Regime:
+        fitted = fitted._replace(
+            **{name: getattr(start, name) for name in ("odds", "benefit", "power_slope", "fading_db")}
+        )
+        return jax.tree.map(lambda old, new: old.at[:1].set(new), constants.regimes, fitted)
+
+    start = jax.tree.map(lambda field: field[:1], constants.regimes)
+    return constants._replace(
+        regimes=whole(minimise(lambda x, *rest: map_loss(x, constants, *rest), start, examples, 400, 8))
+    )
 
 
 def main() -> None:
-    """Fit the search, and then the rest."""
+    """Fit the search, and then the process."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("maps", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--only", choices=["search", "process"])
     flags = parser.parse_args()
     use_cpu_devices(1)
     keep_compiled_code()
-    maps, guess = simulate(Simulation(1024, scenario="mixed", seed=7)), first_guess()
-    guess = guess._replace(rays=minimise(search_loss, guess.rays, maps, steps=500, batch_size=16))
+    files, stage = [load_maps(path) for path in flags.maps], released_stage()
+    constants = Constants.of(stage["constants"])
+    constants = Constants(constants.physics, *jax.tree.map(jnp.asarray, constants[1:]))
+    for name, fit in (("search", fit_search), ("process", fit_process)):
+        constants = fit(constants, files) if flags.only in (None, name) else constants
 
-    def rest_loss(rest: tuple, *example: Any) -> Array:
-        return map_loss(Constants(guess.physics, guess.rays, *rest), *example)
-
-    constants = Constants(guess.physics, guess.rays, *minimise(rest_loss, guess[2:], maps, steps=400, batch_size=6))
-
-    def rounded(values: Array) -> object:
-        return np.vectorize(lambda value: float(f"{value:.4g}"))(values).tolist()
-
-    parts = {name: {key: rounded(x) for key, x in part._asdict().items()} for name, part in constants._asdict().items()}
-    flags.out.write_text(json.dumps(released_stage() | {"constants": parts}, indent=1) + "\n")
+    for name, part in stage["constants"].items():
+        for key in part:
+            part[key] = np.vectorize(lambda x: float(f"{x:.4g}"))(getattr(getattr(constants, name), key)).tolist()
+    flags.out.write_text(json.dumps(stage, indent=1) + "\n")
 
 
 if __name__ == "__main__":

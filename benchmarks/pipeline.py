@@ -39,18 +39,18 @@ def stall(flags: argparse.Namespace) -> None:
     )
     data = open_datasets(config)
     trainer = Trainer.create(config, data)
-    stream = (work for _, work in trainer.feed.calls(range(step, step + 1) for step in range(10**9)))
+    stream = (work for _, work in trainer.lanes[0].feed.calls(range(step, step + 1) for step in range(10**9)))
     fixed = next(stream)
-    trainer.state = jax.block_until_ready(trainer.train_step(trainer.state, fixed))[0]
+    trainer.state = jax.block_until_ready(trainer.lanes[0].train_step(trainer.state, fixed))[0]
 
     def seconds(next_work: Callable[[], Work]) -> float:
         start = time.perf_counter()
         for _ in range(flags.steps):
-            trainer.state = jax.block_until_ready(trainer.train_step(trainer.state, next_work()))[0]
+            trainer.state = jax.block_until_ready(trainer.lanes[0].train_step(trainer.state, next_work()))[0]
         return (time.perf_counter() - start) / flags.steps
 
     rounds = np.array([(seconds(stream.__next__), seconds(lambda: fixed)) for _ in range(flags.rounds)])
-    trainer.feed.close()
+    trainer.close()
     streamed, unfed = 1e3 * np.median(rounds, axis=0)
     print(f"{flags.config}, batch {config.train.batch_size}, {len(data.train):,} maps, peak {peak_gb():.2f} GB")
     print(f"{streamed:.1f} ms a step streamed, {unfed:.1f} ms with no input: {streamed / unfed - 1:+.1%}")

@@ -61,7 +61,9 @@ def ours(row: Row, maps: dict[str, np.ndarray], dtype: str, scratch: Path) -> Jo
 
         def train() -> Any:
             start = next(starts)
-            trainer.state, metrics = trainer.train_step(trainer.state, trainer.feed.work(range(start, start + steps)))
+            trainer.state, metrics = trainer.lanes[0].train_step(
+                trainer.state, trainer.lanes[0].feed.work(range(start, start + steps))
+            )
             return metrics
 
         def check(metrics: dict[str, Any]) -> None:

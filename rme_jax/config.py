@@ -33,10 +33,12 @@ def defaults(model: str = "mae_cbam") -> ConfigDict:
     settings = {
         "seed": 0,
         "init_from": "",
+        "fresh_stage1": False,
         "model": unflatten_dict(keys, sep="."),
         "data": {
             "path": "",
             "val_path": "",
+            "more": (),
             "resample": False,
             "val_share": 0.1,
             "val_maps": 512,
@@ -51,6 +53,8 @@ def defaults(model: str = "mae_cbam") -> ConfigDict:
             "max_share": placeholder(float),
             "augment": True,
             "known_transmitter_share": 0.0,
+            "known_power_share": 0.0,
+            "fine_building": False,
             "freeze_batch_stats": placeholder(bool),
             "log_every": 50,
             "eval_every": 500,
@@ -63,6 +67,8 @@ def defaults(model: str = "mae_cbam") -> ConfigDict:
             "free_space_only": True,
             "mse": 1.0,  # this and the following are the weights of the terms in training/losses.py
             "balanced_mse": 0.0,
+            "radiounet": 0.0,
+            "walls": 0.01,
             "mae_regularization": 0.0,
             "std": 1e-4,
             "interval": 2.5e-3,
@@ -163,6 +169,8 @@ def checked(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
                 raise InputError(f"{key} is a share from 0 to 1, not {value}")
     if copy.lora.rank and not copy.init_from:
         raise InputError("lora.rank adapts a trained model: name one with init_from")
+    if copy.fresh_stage1 and (copy.lora.rank or not copy.init_from):
+        raise InputError("fresh_stage1 is for fine-tuning: it needs init_from, and lora.rank 0")
     if copy.seed >= 2**32:
         raise InputError(f"seed must be below 2**32, not {copy.seed}")
     model_spec(copy)
@@ -212,7 +220,8 @@ def _literal(text: str) -> Any:
 def _convert(key: str, given: Any, kind: type, default: Any) -> Any:
     value = given.item() if hasattr(given, "item") else str(given) if isinstance(given, Path) else given
     if isinstance(value, str) and kind is tuple:
-        value = [_literal(part.strip("'\" ")) for part in value.strip("()[] ").split(",") if part.strip()]
+        value = [part.strip("'\" ") for part in value.strip("()[] ").split(",") if part.strip()]
+        value = value if key == "data.more" else list(map(_literal, value))
     elif isinstance(value, str) and kind is not str:
         value = _literal(value)
     if value is None and default is None:

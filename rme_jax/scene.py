@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 BATCH_AXIS = "batch"  # the one mesh axis: maps are sharded over all devices
 
@@ -20,20 +20,43 @@ class Samples(NamedTuple):
     valid: Bool[Array, "*batch tokens"]
 
 
+class Sources(NamedTuple):
+    """What is known of the transmitters whose signals add up in a map. The rest is NaN, and comes last."""
+
+    position: Float[Array, "*batch sources 2"]  # row, column
+    power_db: Float[Array, "*batch sources"]  # the level that a path loss of 0 dB would read, in dB
+
+
 class Observation(NamedTuple):
-    """Everything that a model may read. Each field after the samples is the array of that name in a maps file."""
+    """Everything that a model may read. The last three fields may be None."""
 
     samples: Samples
-    building: Bool[Array, "*batch height width"]
+    building: Shaped[Array, "*batch height width"]  # boolean
     cell_m: Float[Array, "*batch"]
-    transmitter: Float[Array, "*batch 2"]  # (row, column) in cells, whole numbers at cell centres; NaN if not given
+    transmitter: Float[Array, "*batch 2"]  # (row, column), whole numbers at cell centres; NaN unless there is just one
     layers: Mapping[str, Float[Array, "*batch height width"]] = {}  # such as "height", each in its own unit
+    sources: Sources | None = None
+    frequency_mhz: Float[Array, "*batch"] | None = None
+    fine_building: Bool[Array, "*batch rows columns"] | None = None  # finer than `building` by a whole factor
 
     @classmethod
     def of(cls, samples: Samples, arrays: Mapping[str, Any], layers: tuple[str, ...]) -> "Observation":
         """From the arrays of some maps by name, with these of their layers."""
-        known = {name: arrays[name] for name in cls._fields[1:-1]}
-        return cls(samples, **known, layers={name: arrays[name] for name in layers})
+        maps, xp = arrays["cell_m"].shape, arrays["cell_m"].__array_namespace__()
+        unknown = xp.full((*maps, 1), xp.nan, "float32")
+        position = arrays.get("transmitter", unknown.repeat(2, -1)).reshape(*maps, -1, 2)
+        power_db = arrays.get("power_db", unknown).reshape(*maps, -1) + xp.zeros_like(position[..., 0])
+        alone = xp.isnan(position[..., 1:, :]).all((-2, -1))[..., None]
+        return cls(
+            samples,
+            arrays["building"],
+            arrays["cell_m"],
+            xp.where(alone, position[..., 0, :], unknown),
+            {name: arrays[name] for name in layers},
+            Sources(position, power_db),
+            arrays.get("frequency_mhz"),
+            arrays.get("fine_building"),
+        )
 
 
 class Batch(NamedTuple):
@@ -42,6 +65,14 @@ class Batch(NamedTuple):
     observation: Observation
     target: Float[Array, "batch height width"]  # NaN where unknown
     valid: Bool[Array, "batch"]  # False for the maps that pad the batch
+
+
+def turned(grids: Array, choices: Bool[Array, "3"], axis: int = 0) -> Array:
+    """Under a flip of rows, a flip of columns and, if square, a transposition: all 8 symmetries. Rows are at `axis`."""
+    grids = jnp.where(choices[0], jnp.flip(grids, axis), grids)
+    grids = jnp.where(choices[1], jnp.flip(grids, axis + 1), grids)
+    square = grids.shape[axis] == grids.shape[axis + 1]
+    return jnp.where(choices[2], grids.swapaxes(axis, axis + 1), grids) if square else grids
 
 
 def rasterize(

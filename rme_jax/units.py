@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from rme_jax.errors import InputError
 
 Z90 = 1.645  # a normal variable lies within so many deviations of its mean 90% of the time
+RADIOUNET_THRESHOLD = 0.2  # on the default 0..1 scale: RadioUNet counts anything weaker as no signal
 _MARGIN = 0.1  # of the span
 _STRAY_SHARE = 0.1  # of a map's levels may lie outside, as deep fades do
 
@@ -50,16 +51,18 @@ class Output:
     db: Float[np.ndarray, "*maps height width"]
     dense_db: Float[np.ndarray, "*maps height width"] | None = None  # stage 1's map
     std_db: Float[np.ndarray, "*maps height width"] | None = None
-    transmitter: Float[np.ndarray, "*maps 2"] | None = None  # (row, column) in cells
+    transmitter: Float[np.ndarray, "*maps 2"] | None = None  # (row, column) in cells; of several, the strongest
+    sources: Float[np.ndarray, "*maps sources 2"] | None = None  # all of them, padded with NaN
 
     @classmethod
-    def from_unit(cls, scale: Scale, final: Any, dense: Any, std: Any, transmitter: Any) -> "Output":
+    def from_unit(cls, scale: Scale, final: Any, dense: Any, std: Any, transmitter: Any, sources: Any) -> "Output":
         """From a network's outputs."""
         return cls(
             db=scale.to_db(np.asarray(final)),
             dense_db=None if dense is None else scale.to_db(np.asarray(dense)),
             std_db=None if std is None else scale.span * np.asarray(std),
             transmitter=None if transmitter is None else np.array(transmitter),
+            sources=None if sources is None else np.array(sources),
         )
 
     @classmethod
@@ -73,7 +76,7 @@ class Output:
 
     def without(self, cells: Bool[np.ndarray, "*maps height width"]) -> "Output":
         """With NaN in these cells."""
-        grids = {name: array for name, array in self.arrays().items() if name != "transmitter"}
+        grids = {name: array for name, array in self.arrays().items() if name.endswith("db")}
         return dataclasses.replace(self, **{name: np.where(cells, np.nan, array) for name, array in grids.items()})
 
     def __getitem__(self, index: Any) -> "Output":

@@ -22,6 +22,7 @@ class Plan:
     budget: str  # in words
     training: dict[str, str]  # fingerprints of the training and validation maps
     tests: list[dict[str, str]]  # label, path and fingerprint of each set of maps to score on
+    seeds: int = 0  # runs of each row; 0 is one run, with no intervals
 
     @property
     def digest(self) -> str:
@@ -43,7 +44,8 @@ class Plan:
     def scores(self, workdir: Path, row: str) -> dict[str, Any] | None:
         """What a row that has finished under this plan recorded."""
         record = _read_record(row_folder(workdir, row) / SCORES)
-        return record if record and record["plan"] == self.digest else None
+        usable = record and record["plan"] == self.digest and (not self.seeds or "by_city" in record)
+        return record if usable else None
 
 
 def row_folder(workdir: Path, row: str) -> Path:

@@ -25,10 +25,12 @@ _MAY_CHANGE = ("train.eval_every", "train.log_every", "data.path", "data.val_pat
 
 
 def row_config(settings: dict[str, Any], row: Row) -> ConfigDict:
-    return checked(update(update(defaults(), settings), row.changes or {}))
+    config = update(update(defaults(), settings), row.changes or {})
+    config.seed += row.repeat
+    return checked(config)
 
 
-def make_plan(workdir: Path, base: str, overrides: Sequence[str], data: Sequence[str]) -> Plan:
+def make_plan(workdir: Path, base: str, overrides: Sequence[str], data: Sequence[str], seeds: int = 0) -> Plan:
     """Write the plan, unless the folder holds rows that were trained another way."""
     config = checked(load_config(base, overrides))
     given = {argument.removeprefix("--config.").partition("=")[0] for argument in overrides}
@@ -47,12 +49,14 @@ def make_plan(workdir: Path, base: str, overrides: Sequence[str], data: Sequence
         {
             "label": label if labels.count(label) == 1 else path,
             "path": path,
-            "fingerprint": open_maps(path, None, db_range, config.model.layers).fingerprint(),
+            "fingerprint": open_maps(path, None, db_range, config.model.layers, False).fingerprint(),
         }
         for label, path in zip(labels, data, strict=True)
     ]
     datasets = open_datasets(config)  # simulated maps are made here once, and the rows find them cached
     training = datasets.fingerprint()
+    if earlier and not (config.data.path or earlier.settings.get("data.path")):
+        training = earlier.training  # a simulation is known by its settings, and may round differently
     if earlier and earlier.training != training:
         raise InputError(f"{workdir} holds an ablation on other training maps: choose another --workdir")
     held_out = {"validation": datasets.validation}
@@ -73,7 +77,7 @@ def make_plan(workdir: Path, base: str, overrides: Sequence[str], data: Sequence
         f"{train.steps:,} steps of batch {train.batch_size} on {len(datasets.train):,} {origin} ({height}x{width}) "
         f"with {Sampling.of(train)} samples, in {config.model.dtype}, on {jax.devices()[0].device_kind}"
     )
-    plan = Plan(base, settings, budget, training, tests)
+    plan = Plan(base, settings, budget, training, tests, seeds)
     plan.save(workdir)
     return plan
 

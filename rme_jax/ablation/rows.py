@@ -15,6 +15,11 @@ class Row(NamedTuple):
     group: str
     changes: dict[str, Any] | None = None  # None for a baseline, which is not trained
     against: str = ""  # the row that it differs from in one respect
+    repeat: int = 0  # added to the seeds of its training and of its samples
+
+    def runs(self, seeds: int) -> list["Row"]:
+        """This row, and its repeats with other seeds."""
+        return [self, *(self._replace(name=f"{self.name}@{number}", repeat=number) for number in range(1, seeds))]
 
 
 def all_rows(base: str = "unet") -> list[Row]:

@@ -28,7 +28,8 @@ def run_rows(workdir: Path, plan: Plan, rows: Sequence[Row], jobs: int = 1, seco
 
     After `seconds`, or on an interrupt, the running rows save a checkpoint and stop.
     """
-    waiting = [row for row in rows if plan.scores(workdir, row.name) is None]
+    runs = sorted((run for row in rows for run in row.runs(plan.seeds)), key=lambda run: run.repeat)
+    waiting = [run for run in runs if plan.scores(workdir, run.name) is None]
     cores = max(1, runtime.core_count() // max(1, min(jobs, len(waiting))))
     deadline, failed = time.monotonic() + seconds, []
     running: dict[Any, tuple[Row, Any, float]] = {}
@@ -100,16 +101,21 @@ def run_row(workdir: Path, plan: Plan, row: Row) -> None:
     from rme_jax.training.loop import train_and_evaluate
 
     folder = row_folder(workdir, row.name)
-    model = load(row.name if row.changes is None else train_and_evaluate(row_config(plan.settings, row), folder))
+    baseline = row.name.partition("@")[0]
+    model = load(baseline if row.changes is None else train_and_evaluate(row_config(plan.settings, row), folder))
     shared = row_config(plan.settings, Row(row.name, row.group))
     sampling, db_range = Sampling.of(shared.train), (shared.model.db_min, shared.model.db_max)
     tests: list[dict[str, Any]] = []
+    by_city: list[dict[str, list[float]]] = []
     for test in plan.tests:
         try:
-            maps = open_maps(test["path"], None, db_range, shared.model.layers)
-            tests.append(evaluate([model], maps, sampling=sampling, batch_size=_SCORED_AT_ONCE)[0].scores)
+            maps = open_maps(test["path"], None, db_range, shared.model.layers, False)
+            (result,) = evaluate([model], maps, sampling=sampling, seed=row.repeat, batch_size=_SCORED_AT_ONCE)
+            tests.append(result.scores)
+            by_city.append({name: result.by_city[name].tolist() for name in ("squared", "cells")})
         except InputError as error:  # such as a Mixer on maps of another size: its other scores still stand
             tests.append({"refused": str(error)})
+            by_city.append({})
     params = jax.tree.leaves(model.trained.variables["params"]) if model.trained else []
     curve = [
         {name: metrics[name] for name in ("step", "val_rmse_db")}
@@ -117,4 +123,4 @@ def run_row(workdir: Path, plan: Plan, row: Row) -> None:
         if "val_rmse_db" in metrics
     ]
     record = {"plan": plan.digest, "parameters": sum(leaf.size for leaf in params), "tests": tests, "curve": curve}
-    write_record(folder / SCORES, record)
+    write_record(folder / SCORES, record | {"by_city": by_city})

@@ -20,6 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--base", default="unet", help="the model that most variations start from (default: unet)")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="rows at a time, sharing the accelerator")
+    parser.add_argument("--seeds", type=int, metavar="N", help="train each row N times, and give intervals over cities")
     parser.add_argument("--minutes", type=float, default=math.inf, help="then save, stop and print what has finished")
     parser.add_argument("--list", action="store_true", help="list the rows in the order that they run, and stop")
     parser.add_argument("--table", action="store_true", help="print what has finished in --workdir, and train nothing")
@@ -29,8 +30,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     started, workdir = time.monotonic(), flags.workdir.expanduser()
-    if flags.jobs < 1 or not flags.minutes > 0:
-        raise InputError("--jobs and --minutes must be above 0")
+    if flags.jobs < 1 or not flags.minutes > 0 or (flags.seeds is not None and flags.seeds < 1):
+        raise InputError("--jobs, --seeds and --minutes must be above 0")
     models = [row.name for row in all_rows() if row.changes and not row.against]
     if flags.base not in models:
         raise InputError(f"--base is {flags.base!r}; choose from {', '.join(models)}")
@@ -55,9 +56,9 @@ def run(flags: argparse.Namespace) -> None:
         from rme_jax.training.run import claim
 
         with claim(workdir), runtime.show_messages():
-            plan = make_plan(workdir, flags.base, flags.overrides, flags.data)
+            plan = make_plan(workdir, flags.base, flags.overrides, flags.data, flags.seeds or 0)
             failed = run_rows(workdir, plan, rows, flags.jobs, 60 * flags.minutes - (time.monotonic() - started))
     print(write_table(workdir))
-    print(f"the table, its JSON and the validation curves are in {workdir}", flush=True)
+    print(f"the table, its LaTeX and JSON, and the validation curves are in {workdir}", flush=True)
     if failed:
         raise InputError(f"these rows failed, and the same command tries them again: {', '.join(failed)}")

@@ -13,6 +13,7 @@ from rme_jax.errors import InputError
 from rme_jax.files import atomic_write
 
 _SAMPLING_FLAGS = ("min_samples", "max_samples", "min_share", "max_share")
+_TOLD_FLAGS = ("known_transmitter", "known_power", "power_db", "fine_building")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--all_cells", action="store_true", help="score inside buildings too, for models that learned them"
     )
     parser.add_argument("--known_transmitter", action="store_true", help="tell the models where the transmitter is")
+    parser.add_argument("--known_power", action="store_true", help="tell them its power, which the maps record")
+    parser.add_argument("--power_db", type=float, help="or this one: the level at a path loss of 0 dB (0 for gains)")
+    parser.add_argument("--fine_building", action="store_true", help="give them the maps' finer building mask")
+    parser.add_argument("--metrics", choices=["db", "radiounet"], default="db", help="radiounet adds its four scores")
+    parser.add_argument("--table", choices=["text", "markdown", "latex"], default="text", help="how to print it")
+    parser.add_argument("--save", type=Path, help="write every prediction and each map's scores to this .npz")
     parser.add_argument("--json", type=Path, help="write the scores to this file")
     parser.add_argument("--plots", help="folder for pictures, or '' for none (default: eval/ in the run, or runs/eval)")
     samples = parser.add_argument_group("samples for complete maps (default: as the first run trained, or 42 to 82)")
@@ -39,13 +46,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     samples.add_argument("--max_share", type=float, metavar="SHARE")
     samples.add_argument("--resample", action="store_true", help="also for pre-sampled maps; the flags above imply it")
     samples.add_argument("--seed", type=int, default=0)
+    samples.add_argument("--seeds", type=int, metavar="N", help="pool N draws, and give intervals over cities")
 
 
 def run(flags: argparse.Namespace) -> None:
     if flags.seed < 0:
         raise InputError(f"--seed must be at least 0, not {flags.seed}")
-    if flags.json and flags.json.is_dir():
-        raise InputError(f"--json must name a file, and {flags.json} is a folder")
+    inputs = [Path(name).expanduser().resolve() for name in (flags.data, *(flags.model or ())) if name]
+    for flag, path in (("--json", flags.json), ("--save", flags.save)):
+        if path and path.is_dir():
+            raise InputError(f"{flag} must name a file, and {path} is a folder")
+        if path and path.expanduser().resolve() in inputs:
+            raise InputError(f"{flag} would replace {path}, which this command reads or writes: choose another name")
+        inputs += [path.expanduser().resolve()] if path else []
     runtime.keep_compiled_code()
 
     from rme_jax.config import checked
@@ -65,31 +78,32 @@ def run(flags: argparse.Namespace) -> None:
             raise InputError("--data is needed: the runs had other data, so one may have trained on another's test")
     given = {name: getattr(flags, name) for name in _SAMPLING_FLAGS if getattr(flags, name) is not None}
     maps, origin = _maps(flags, models, own)
+    if given.get("max_samples") == 0:
+        given.setdefault("min_samples", 0)
     if given or flags.resample:
         maps = Resampled(maps)
     sampling = Sampling(**given) if given or config is None else Sampling.of(config.train)
-    samples = _describe_samples(maps, sampling, flags.seed)
-    results = evaluate(
-        models,
-        maps,
-        sampling=sampling,
-        seed=flags.seed,
-        batch_size=flags.batch_size,
-        all_cells=flags.all_cells,
-        known_transmitter=flags.known_transmitter,
-    )
+    seeds = f"seeds {flags.seed} to {flags.seed + flags.seeds - 1}" if (flags.seeds or 1) > 1 else f"seed {flags.seed}"
+    samples, told = _describe_samples(maps, sampling, seeds), {name: getattr(flags, name) for name in _TOLD_FLAGS}
+    options = {name: getattr(flags, name) for name in ("seed", "seeds", "batch_size", "all_cells", "metrics", "save")}
+    results = evaluate(models, maps, sampling=sampling, **options, **told)
     cells = "all cells" if flags.all_cells else "free cells"
-    print(f"{len(maps)} maps of {origin}, {samples}, scored on {cells}")
-    print(format_table(results), flush=True)
+    print(
+        f"{len(maps)} maps of {origin}, {samples}, scored on {cells}",
+        file=sys.stdout if flags.table == "text" else sys.stderr,
+    )
+    print(format_table(results, flags.table), flush=True)
+    if flags.seeds and not results[0].intervals:
+        print("there are no intervals: they need the maps of two cities or more", file=sys.stderr)
     if flags.json:
         rows = [result.to_json() for result in results]
-        setting = {"data": origin, "samples": samples, "cells": cells, "known_transmitter": flags.known_transmitter}
+        setting = {"data": origin, "samples": samples, "cells": cells, **told}
         with atomic_write(flags.json) as draft:
             draft.write_text(json.dumps({"format_version": 1, **setting, **rows[0], "models": rows}, indent=2) + "\n")
     if flags.plots != "":
         home = next((model.workdir for model in models if model.workdir), Path("runs"))
         try:
-            _draw(Path(flags.plots or home / "eval"), models, results)
+            _draw(Path(flags.plots or home / "eval"), models, results, flags.table == "text")
         except OSError as error:
             if flags.plots:
                 raise
@@ -101,7 +115,8 @@ def _maps(flags: argparse.Namespace, models: list[Any], own: list[Any]) -> tuple
     if flags.data:
         from rme_jax.evaluation.comparison import open_for
 
-        return open_for(models, flags.data, flags.split), flags.data + (f" ({flags.split})" if flags.split else "")
+        maps = open_for(models, flags.data, flags.split, flags.fine_building)
+        return maps, flags.data + (f" ({flags.split})" if flags.split else "")
 
     from rme_jax.config import checked
     from rme_jax.training.datasets import validation_maps
@@ -113,19 +128,19 @@ def _maps(flags: argparse.Namespace, models: list[Any], own: list[Any]) -> tuple
     return maps, "the run's validation set" if sure else "the run's held-out cities (not confirmed by a fingerprint)"
 
 
-def _describe_samples(maps: Any, sampling: Any, seed: int) -> str:
+def _describe_samples(maps: Any, sampling: Any, seeds: str) -> str:
     import numpy as np
 
     from rme_jax.data.sampling import HIDDEN_SHARE, is_sparse
 
     first = maps.read(np.arange(1))
     if first.sampled is None:
-        return f"{sampling} samples each (seed {seed})"
+        return f"{sampling} samples each ({seeds})" if sampling.max_samples or sampling.max_share else "no samples"
     sparse = is_sparse(first.db, first.sampled, first.building).all()
-    return f"{HIDDEN_SHARE:.0%} of their samples hidden to score on (seed {seed})" if sparse else "their own samples"
+    return f"{HIDDEN_SHARE:.0%} of their samples hidden to score on ({seeds})" if sparse else "their own samples"
 
 
-def _draw(folder: Path, models: list[Any], results: list[Any]) -> None:
+def _draw(folder: Path, models: list[Any], results: list[Any], plain: bool) -> None:
     from rme_jax.evaluation import plots
     from rme_jax.storage.metrics import read_metrics
 
@@ -137,4 +152,4 @@ def _draw(folder: Path, models: list[Any], results: list[Any]) -> None:
     if runs := {model.name: rows for model in models if model.workdir and (rows := read_metrics(model.workdir))}:
         paths.append(folder / "curves.png")
         plots.draw_curves(paths[-1], runs)
-    print("pictures:", *paths, sep="\n  ")
+    print("pictures:", *paths, sep="\n  ", file=sys.stdout if plain else sys.stderr)

@@ -66,6 +66,10 @@ class _Pretrained:
         runtime.keep_compiled_code()
         return rme_jax.load(self.name)
 
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self._loaded.reads
+
     def predict(self, *maps: Any, **options: Any) -> Any:
         return self._loaded.predict(*maps, **options)
 

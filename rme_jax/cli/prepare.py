@@ -26,6 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     from rme_jax.data.sampling import Sampling
+    from rme_jax.data.sources import split_names
     from rme_jax.data.sources.prepare import prepare
     from rme_jax.data.tfds_builder import RadioMapSeerConfig
 
@@ -42,7 +43,9 @@ def run(flags: argparse.Namespace) -> None:
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(*findings, sep="\n")
-    print(f"wrote {out}; score it with: rme eval --model=kriging --data={shlex.quote(str(out))}")
+    names = split_names(out)
+    split = "" if "test" in names or len(names) == 1 else f" --split={names[0]}"
+    print(f"wrote {out}; score it with: rme eval --model=kriging --data={shlex.quote(str(out))}{split}")
 
 
 def _counts(text: str) -> tuple[int, int]:

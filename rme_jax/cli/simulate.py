@@ -15,10 +15,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scenario",
         default="street",
-        help="street: like RadioMapSeer (default); field: masts, sectors, fading, routes; mixed: half of each",
+        help="street: one antenna at street level (default); dpm: the same with RadioMapSeer's sharp shadows; "
+        "field: masts, sectors, fading, routes; mixed: street and field; broad: dpm, summed and noisy maps, and field; "
+        "walls: dpm with RadioMapSeer's wall pixels, at --cell_m=1",
     )
+    parser.add_argument("--buildings", default="", help="RadioMapSeer, to use the real cities of its training split")
+    parser.add_argument("--leave_out", type=_numbers, default=(), metavar="CITIES", help="of those, such as 49,70")
+    parser.add_argument("--fine_building", action="store_true", help="keep the finer mask that was traced")
     parser.add_argument(
-        "--seed", type=int, default=100, help="default: 100; training simulates with 0, and pretrained with 1"
+        "--seed", type=int, default=100, help="default: 100; training simulates with 0, and pretrained with 1 to 5"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
 
@@ -28,6 +33,13 @@ def _size(text: str) -> tuple[int, int]:
     if not (height.isdecimal() and (width or height).isdecimal()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 64 or 48x80")
     return int(height), int(width or height)
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    parts = text.replace(",", " ").split()
+    if not all(map(str.isdecimal, parts)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of cities such as 49,70")
+    return tuple(map(int, parts))
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -41,5 +53,6 @@ def run(flags: argparse.Namespace) -> None:
 
     keep_compiled_code()
     height, width = flags.size
-    save_maps(flags.out, simulate(Simulation(flags.maps, height, width, flags.cell_m, flags.scenario, flags.seed)))
+    names = ("cell_m", "scenario", "seed", "buildings", "leave_out", "fine_building")
+    save_maps(flags.out, simulate(Simulation(flags.maps, height, width, **{key: vars(flags)[key] for key in names})))
     print(f"{flags.maps} maps of {height}x{width} cells: {flags.out}")

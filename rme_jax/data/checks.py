@@ -7,8 +7,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from rme_jax.data.maps import DEFAULT_CELL_M, Maps, require_layers
+from rme_jax.data.reduce import reduce_mask
 from rme_jax.errors import InputError
 
+MAX_SOURCES = 16  # known transmitters in one map
+_FARTHEST_CELLS = 100_000  # of a transmitter; projected coordinates lie beyond
+_FREQUENCIES_MHZ = (30.0, 100_000.0)
 MAX_SPAN_DB = 500.0  # no radio map spans this much, but placeholders such as -999 do
 _SURELY_SCALED = 8  # this many distinct readings of one map between 0 and 1 are no coincidence
 
@@ -24,23 +28,27 @@ def checked_maps(
     transmitter: Any = None,
     cell_m: Any = None,
     city: Any = None,
+    power_db: Any = None,
+    frequency_mhz: Any = None,
+    fine_building: Any = None,
     layers: Mapping[str, Any] | None = None,
     names: Names = None,
 ) -> Maps:
     """`Maps` from the arrays of a maps file, each (N, H, W) or, for one map, (H, W).
 
-    One `building` mask, layer, `cell_m` or `transmitter` may stand for all maps. Without `city`, maps with the same
-    building mask share a city.
+    One mask, layer, `cell_m`, `transmitter`, power or frequency may stand for all maps. Without `city`, maps with the
+    same building mask share a city.
     """
-    db = _stack("db", db)
-    building = _mask("building", building, db.shape, names)
+    one_map, db = _numbers("db", db).ndim == 2, _stack("db", db)
+    sampled = None if sampled is None else _mask("sampled", sampled, db.shape, names)
+    building, fine_building = _buildings(building, fine_building, sampled, db.shape, names)
+    radio = _radio(transmitter, power_db, frequency_mhz, len(db), one_map, names)
     db = _checked_levels("db", db, ~building, names)
     _refuse((building | np.isnan(db)).all((1, 2)), names, "no free cell has a value (building is True in buildings)")
     if measured is not None:
         measured = _checked_levels("measured", _stack("measured", measured, db.shape), ~building, names)
     if sampled is not None:
-        sampled = _mask("sampled", sampled, db.shape, names)
-        _check_samples(db if measured is None else measured, sampled, building, names)
+        _check_samples(db if measured is None else measured, sampled, building, radio["transmitter"], names)
     return Maps(
         db=db,
         building=building,
@@ -48,8 +56,9 @@ def checked_maps(
         city=_cities_by_mask(building) if city is None else _city(city, len(db)),
         sampled=sampled,
         measured=measured,
-        transmitter=_transmitter(transmitter, len(db), names),
         layers=_layers(layers or {}, db.shape, names),
+        fine_building=fine_building,
+        **radio,
     )
 
 
@@ -59,20 +68,25 @@ def checked_readings(
     building: Any,
     cell_m: Any = None,
     transmitter: Any = None,
+    power_db: Any = None,
+    frequency_mhz: Any = None,
     layers: Mapping[str, Any] | None = None,
 ) -> Maps:
     """Pre-sampled `Maps` from the arguments of `predict`. Only sampled cells of `db` are read; the rest become NaN."""
-    db = _stack("db", db)
-    sampled, building = _mask("sampled", sampled, db.shape, None), _mask("building", building, db.shape, None)
-    _check_samples(db, sampled, building, None)
+    one_map, db = _numbers("db", db).ndim == 2, _stack("db", db)
+    sampled = _mask("sampled", sampled, db.shape, None)
+    building, fine_building = _buildings(building, None, sampled, db.shape, None)
+    radio = _radio(transmitter, power_db, frequency_mhz, len(db), one_map, None)
+    _check_samples(db, sampled, building, radio["transmitter"], None)
     return Maps(
         db=_checked_levels("db", np.where(sampled, db, np.float32("nan")), sampled, None),
         building=building,
         cell_m=_cell_m(cell_m, len(db), None),
         city=np.arange(len(db)),
         sampled=sampled,
-        transmitter=_transmitter(transmitter, len(db), None),
         layers=_layers(layers or {}, db.shape, None),
+        fine_building=fine_building,
+        **radio,
     )
 
 
@@ -118,23 +132,52 @@ def _stack(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Float
     return array
 
 
-def _mask(name: str, value: Any, shape: tuple[int, ...], names: Names) -> Bool[np.ndarray, "maps height width"]:
+def _mask(
+    name: str, value: Any, shape: tuple[int, ...], names: Names, finer: bool = False
+) -> Bool[np.ndarray, "maps height width"]:
     mask = _numbers(name, value)
-    if mask.shape not in (shape, shape[1:]):
-        raise InputError(f"{name} has shape {mask.shape}, but db has {shape[1:] if shape[0] == 1 else shape}")
+    factor = max(mask.shape[-1] // shape[2], 1) if finer and mask.ndim else 1
+    sides = (factor * shape[1], factor * shape[2])
+    if mask.shape not in (sides, (shape[0], *sides)):
+        hint = " (it may be finer by a whole factor)" * finer
+        raise InputError(f"{name} has shape {mask.shape}, but db has {shape[1:] if shape[0] == 1 else shape}{hint}")
     mask = mask if mask.ndim == 3 else np.repeat(mask[None], shape[0], axis=0)
     if mask.dtype != bool:
         _refuse((mask != 0) & (mask != 1) & (mask != 255), names, f"{name} must be boolean (or 0 and 1, or 0 and 255)")
     return mask.astype(bool, copy=False)
 
 
+def _buildings(
+    building: Any, fine: Any, sampled: np.ndarray | None, shape: tuple[int, ...], names: Names
+) -> tuple[Bool[np.ndarray, "maps height width"], Bool[np.ndarray, "maps rows columns"] | None]:
+    """The mask of the cells, and a finer one. A cell with a sample is free if any part of it is."""
+    building = _mask("building", building, shape, names, finer=fine is None)
+    if building.shape != shape:
+        factor = building.shape[1] // shape[1]
+        cells = reduce_mask(building, factor)
+        return cells if sampled is None else cells & ~(sampled & ~reduce_mask(building, factor, 1.0)), building
+    fine = None if fine is None else _mask("fine_building", fine, shape, names, finer=True)
+    if fine is None or fine.shape == shape:
+        return building, None
+    # The two may round a cell differently, but not call it wholly built and wholly free.
+    factor = fine.shape[1] // shape[1]
+    solid, touched = (reduce_mask(fine, factor, share) for share in (1.0, 0.5 / factor**2))
+    clashes = ((solid & ~building) | (building & ~touched)).sum((1, 2))
+    cause = "fine_building shows other buildings than building does (is it flipped or inverted?)"
+    _refuse(clashes > 0.25 * (solid | building).sum((1, 2)), names, cause)
+    return building, fine
+
+
 def _check_samples(
     readings: Float[np.ndarray, "maps height width"],
     sampled: Bool[np.ndarray, "maps height width"],
     building: Bool[np.ndarray, "maps height width"],
+    transmitter: Float[np.ndarray, "maps *sources 2"] | None,
     names: Names,
 ) -> None:
-    _refuse(np.logical_not(sampled.any((1, 2))), names, "there are no samples (sampled is False everywhere)")
+    located = False if transmitter is None else np.isfinite(transmitter).reshape(len(sampled), -1)[:, 0]
+    cause = "there are no samples (sampled is False everywhere), and the transmitter is not given"
+    _refuse(np.logical_not(sampled.any((1, 2)) | located), names, cause)
     _refuse(sampled & building, names, "a sample lies inside a building (building must be True in buildings)")
     _refuse(sampled & ~np.isfinite(readings), names, "a sample is NaN or infinite")
 
@@ -176,13 +219,38 @@ def _cell_m(value: Any, count: int, names: Names) -> Float[np.ndarray, "maps"]:
     return cell_m
 
 
-def _transmitter(value: Any, count: int, names: Names) -> Float[np.ndarray, "maps 2"] | None:
-    if value is None:
-        return None
-    position = _per_map("transmitter", value, (count, 2))
-    usable = np.isfinite(position).all(1) | np.isnan(position).all(1)
-    _refuse(~usable, names, "transmitter must be a finite (row, column), or both NaN if unknown")
-    return position
+def _radio(position: Any, power_db: Any, mhz: Any, count: int, one_map: bool, names: Names) -> dict[str, Any]:
+    """The transmitters, their power and the frequency, each None if not given."""
+    sources: tuple[int, ...] = ()
+    if position is not None:
+        position = _numbers("transmitter", position)
+        if position.ndim == 3 or (position.ndim == 2 and count == 1 and (one_map or len(position) > 1)):
+            sources = position.shape[-2:-1]
+        if sources and not 0 < sources[0] <= MAX_SOURCES:
+            raise InputError(f"a map may have 1 to {MAX_SOURCES} transmitters, not {sources[0]}")
+        position = _per_map("transmitter", position, (count, *sources, 2))
+        usable = (np.isfinite(position).all(-1) | np.isnan(position).all(-1)).reshape(count, -1).all(1)
+        _refuse(~usable, names, "transmitter must be a finite (row, column), or both NaN if unknown")
+        far = (np.abs(position) > _FARTHEST_CELLS).reshape(count, -1).any(1)
+        _refuse(far, names, f"transmitter is over {_FARTHEST_CELLS:,} cells away: give it as a row and a column")
+    if power_db is not None:
+        power_db = _numbers("power_db", power_db)
+        each = sources if power_db.ndim == 2 or (power_db.ndim == 1 and count == 1) else ()
+        if power_db.size == 1:
+            power_db, each = power_db.reshape(()), ()
+        elif position is None and power_db.shape != (count,):
+            raise InputError(f"power_db has shape {power_db.shape}: without transmitter, give one level for a map")
+        power_db = _per_map("power_db", power_db, (count, *each))
+        wild = (np.abs(power_db) > MAX_SPAN_DB).reshape(count, -1).any(1)
+        _refuse(wild, names, "power_db must be a level in dB, or NaN if unknown")
+    if sources:  # padding goes last
+        order = np.argsort(np.isnan(position[..., 0]), axis=1, kind="stable")
+        position = np.take_along_axis(position, order[..., None], 1)
+        power_db = power_db if np.ndim(power_db) < 2 else np.take_along_axis(power_db, order, 1)
+    if mhz is not None:
+        mhz, (low, high) = _per_map("frequency_mhz", mhz, (count,)), _FREQUENCIES_MHZ
+        _refuse(~((mhz >= low) & (mhz <= high)), names, f"frequency_mhz must be {low:g} to {high:,g} MHz")
+    return {"transmitter": position, "power_db": power_db, "frequency_mhz": mhz}
 
 
 def _layers(layers: Mapping[str, Any], shape: tuple[int, ...], names: Names) -> dict[str, np.ndarray]:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from rme_jax.data.maps import FIELDS
-from rme_jax.data.sampling import Sampling, is_sparse, shown_count
-from rme_jax.scene import Batch, Observation, Samples
+from rme_jax.data.sampling import Sampling, is_sparse, needs_samples, shown_count
+from rme_jax.scene import Batch, Observation, Samples, turned
 from rme_jax.units import Scale
 
 
@@ -22,19 +22,23 @@ class Drawing:
     tokens: int  # at least the largest sample count
     augment: bool = True
     known_transmitter_share: float = 0.0
+    known_power_share: float = 0.0
 
     def __call__(self, maps: Mapping[str, Array], keys: Array, valid: Bool[Array, "batch"]) -> Batch:
         """`maps` holds the arrays of `Maps` by name. Each map has its own key, so sharding changes no draw."""
         observation, target = jax.vmap(self._draw)(dict(maps), keys)
-        # A map with nowhere to sample keeps one made-up token, so that the networks stay finite, and is not counted.
-        has_samples = observation.samples.valid[:, 0]
-        samples = observation.samples._replace(valid=observation.samples.valid.at[:, 0].set(True))
-        return Batch(observation._replace(samples=samples), target, valid & has_samples)
+        # A map with nothing to go by keeps one made-up token, so that the networks stay finite, and is not counted.
+        assert observation.sources is not None
+        told = jnp.isfinite(observation.sources.position[:, 0, 0]) & self.sampling.may_be_empty
+        usable = observation.samples.valid[:, 0] | told
+        samples = observation.samples._replace(valid=observation.samples.valid.at[:, 0].max(~usable))
+        return Batch(observation._replace(samples=samples), target, valid & usable)
 
     def _draw(self, arrays: dict[str, Array], key: Array) -> tuple[Observation, Float[Array, "height width"]]:
         uniform = jax.random.uniform(key, (5 + self.tokens,))
         for_count, for_transmitter, for_turns, for_cells = uniform[0], uniform[1], uniform[2:5], uniform[5:]
-        arrays = {"transmitter": jnp.full(2, jnp.nan), **arrays}
+        least = needs_samples(arrays)
+        arrays = {"transmitter": jnp.full(2, jnp.nan), "power_db": jnp.array(jnp.nan), **arrays}
         if self.augment:
             arrays = turn(arrays, for_turns < 0.5)
         db, building = arrays["db"], arrays["building"]
@@ -46,31 +50,30 @@ class Drawing:
             count = jnp.where(sparse, shown_count(allowed.sum()), allowed.sum())
         else:
             allowed = ~building & jnp.isfinite(readings)
-            count = self.sampling.count(for_count, jnp.sum(~building))
+            count = jnp.maximum(self.sampling.count(for_count, jnp.sum(~building)), least)
         index, valid = choose(allowed.ravel(), count, for_cells)
         if "sampled" in arrays:
             db = db.ravel().at[jnp.where(valid & sparse, index, db.size)].set(jnp.nan, mode="drop").reshape(db.shape)
 
         value = jnp.where(valid, self.scale.to_unit(readings.ravel()[index]), 0.5)
         samples = Samples(jnp.stack(jnp.divmod(index, db.shape[1]), axis=-1), value, valid)
-        arrays["transmitter"] += jnp.where(for_transmitter < self.known_transmitter_share, 0.0, jnp.nan)
+        for_power = jax.random.uniform(jax.random.fold_in(key, 1))
+        empty = (count == 0) & self.sampling.may_be_empty  # such a map is told all that is known
+        arrays["transmitter"] += jnp.where(empty | (for_transmitter < self.known_transmitter_share), 0.0, jnp.nan)
+        arrays["power_db"] += jnp.where(empty | (for_power < self.known_power_share), 0.0, jnp.nan)
         return Observation.of(samples, arrays, tuple(arrays.keys() - FIELDS)), self.scale.to_unit(db)
 
 
 def turn(arrays: dict[str, Array], choices: Bool[Array, "3"]) -> dict[str, Array]:
-    """One map under a flip of rows, a flip of columns and, if it is square, a transposition: all 8 symmetries."""
+    """One map's grids, as `turned` gives them, with its transmitters."""
     height, width = arrays["db"].shape
-    transpose = choices[2] & (height == width)
-
-    def grid(x: Array) -> Array:
-        x = jnp.where(choices[0], x[::-1], x)
-        x = jnp.where(choices[1], x[:, ::-1], x)
-        return jnp.where(transpose, x.T, x) if height == width else x
-
     position = arrays["transmitter"]
     position = jnp.where(choices[:2], jnp.array([height - 1, width - 1]) - position, position)
-    turned = {name: grid(array) if array.ndim == 2 else array for name, array in arrays.items()}
-    return {**turned, "transmitter": jnp.where(transpose, position[::-1], position)}
+    position = jnp.where(choices[2] & (height == width), position[..., ::-1], position)
+    grids = {
+        name: turned(array, choices) for name, array in arrays.items() if array.ndim == 2 and name != "transmitter"
+    }
+    return arrays | grids | {"transmitter": position}
 
 
 def choose(

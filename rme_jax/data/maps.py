@@ -25,8 +25,11 @@ class Maps:
     city: Int[np.ndarray, "maps"]  # training and validation never share one
     sampled: Bool[np.ndarray, "maps height width"] | None = None  # makes the maps pre-sampled
     measured: Float[np.ndarray, "maps height width"] | None = None  # readings, if not `db`; NaN where none can be had
-    transmitter: Float[np.ndarray, "maps 2"] | None = None  # (row, column) in cells; NaN if unknown
+    transmitter: Float[np.ndarray, "maps *sources 2"] | None = None  # (row, column) in cells; NaN if unknown
     layers: Mapping[str, Float[np.ndarray, "maps height width"]] = dataclasses.field(default_factory=dict)
+    power_db: Float[np.ndarray, "maps *powers"] | None = None  # what a path loss of 0 dB would read; NaN if unknown
+    frequency_mhz: Float[np.ndarray, "maps"] | None = None
+    fine_building: Bool[np.ndarray, "maps rows columns"] | None = None  # finer than the cells by a whole factor
 
     @classmethod
     def of(cls, arrays: Mapping[str, np.ndarray]) -> "Maps":
@@ -50,6 +53,31 @@ class Maps:
         """With these layers and no others."""
         require_layers(names, self.layers)
         return dataclasses.replace(self, layers={name: self.layers[name] for name in names})
+
+    def without(self, *names: str) -> "Maps":
+        """Without these optional arrays."""
+        return Maps.of({name: array for name, array in self.arrays().items() if name not in names})
+
+    def telling(self, transmitter: Any, power_db: Any) -> "Maps":
+        """With NaN for the transmitters and the power, unless these flags hold: one for all maps, or one for each."""
+        arrays = self.arrays()
+        for name, told in (("transmitter", transmitter), ("power_db", power_db)):
+            if name in arrays:
+                arrays[name] = np.where(told, arrays[name].T, np.float32("nan")).T
+        return Maps.of(arrays)
+
+    def sources(self) -> Float[np.ndarray, "maps sources 2"]:
+        """The position of each transmitter, or NaN."""
+        position = np.full((len(self), 2), np.nan, np.float32) if self.transmitter is None else self.transmitter
+        return position.reshape(len(self), -1, 2)
+
+    def optional_inputs(self) -> list[str]:
+        """What these maps tell a model beside the samples, the buildings and the cell size, named as in its `reads`."""
+        located = np.isfinite(self.sources()[..., 0])
+        told = {"transmitter": located.any(), "sources": located[:, 1:].any()}
+        for name in ("power_db", "frequency_mhz", "fine_building"):
+            told[name] = name in self.arrays() and not np.isnan(self.arrays()[name]).all()
+        return [*self.layers, *(name for name in told if told[name])]
 
     def read(self, indices: Int[np.ndarray, "chosen"]) -> "Maps":
         """The maps at `indices`."""

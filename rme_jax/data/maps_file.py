@@ -14,6 +14,7 @@ from rme_jax.files import StrPath, atomic_write, migrate, open_npz
 _MIGRATIONS: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
 FORMAT_VERSION = len(_MIGRATIONS) + 1  # files that users write may leave it out
 _REQUIRED = ("db", "building")
+_KNOWN = (*FIELDS, "format_version")
 
 
 def load_maps(path: StrPath, layers: Sequence[str] = ()) -> Maps:
@@ -38,8 +39,7 @@ def _check_names(names: list[str]) -> None:
     for name in _REQUIRED:
         if name not in names:
             raise InputError(f"it has no array named {name} (it has {', '.join(map(repr, names[:10])) or 'none'})")
-    known = (*FIELDS, "format_version")
-    absent = [name for name in known if name not in names]
-    for name in sorted(set(names) - set(known)):
+    absent = [name for name in _KNOWN if name not in names]
+    for name in sorted(set(names) - set(_KNOWN)):
         if meant := difflib.get_close_matches(name.lower(), absent, n=1, cutoff=0.8):
             raise InputError(f"it has an array named {name!r}: rename it to {meant[0]}, or to something unlike it")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from rme_jax.data.checks import check_room
 from rme_jax.data.maps import Maps, MapSource
 from rme_jax.errors import InputError
 
+_LIFT = 4  # added to a count that may be 0, before its logarithm is taken
 HIDDEN_SHARE = 0.3  # of the samples of a sparse map, which has no other truth to predict
 
 
@@ -28,8 +30,8 @@ class Sampling:
     log_uniform: bool = False
 
     def __post_init__(self) -> None:
-        if not 1 <= self.min_samples <= self.max_samples:
-            raise InputError(f"need 1 <= min_samples <= max_samples, not {self.min_samples} and {self.max_samples}")
+        if not 0 <= self.min_samples <= self.max_samples:
+            raise InputError(f"need 0 <= min_samples <= max_samples, not {self.min_samples} and {self.max_samples}")
         if (self.min_share, self.max_share) != (None, None) and not (
             self.min_share and self.max_share and 0 < self.min_share <= self.max_share <= 1
         ):
@@ -45,16 +47,23 @@ class Sampling:
             return f"{100 * self.min_share:g}-{100 * self.max_share:g}%"
         return f"{self.min_samples}-{self.max_samples}"
 
+    @property
+    def may_be_empty(self) -> bool:
+        return not (self.min_samples or self.min_share)
+
     def most(self, shape: tuple[int, ...]) -> int:
         """No map of this shape gets more samples."""
-        return math.ceil(self.max_share * math.prod(shape)) if self.max_share else self.max_samples
+        return math.ceil(self.max_share * math.prod(shape)) if self.max_share else max(self.max_samples, 1)
 
     def count(self, uniform: Any, free_cells: Any) -> Any:
         """The number of samples for a draw `uniform` from [0, 1), on a map with so many free cells."""
         low, high = self.min_samples, self.max_samples
         if self.min_share and self.max_share:
             low, high = ((share * free_cells).round().clip(1) for share in (self.min_share, self.max_share))
-        count = low * ((high + 1) / low) ** uniform if self.log_uniform else low + (high + 1 - low) * uniform
+        lift = _LIFT * self.may_be_empty
+        count = low + (high + 1 - low) * uniform
+        if self.log_uniform:
+            count = (low + lift) * ((high + 1 + lift) / (low + lift)) ** uniform - lift
         return count.clip(low, high).astype("int32")
 
     def check(self, maps: Maps, indices: Int[np.ndarray, "maps"]) -> None:
@@ -90,6 +99,12 @@ def is_sparse(db: Any, sampled: Any, building: Any) -> Any:
     return ~((db == db) & ~sampled & ~building).any(axis=(-2, -1))
 
 
+def needs_samples(arrays: Mapping[str, Any]) -> Any:
+    """Whether one map, by its arrays, leaves its transmitter or its power unknown. It then gets at least one sample."""
+    firsts = [arrays[name].ravel()[0] for name in ("transmitter", "power_db") if name in arrays]
+    return sum(first != first for first in firsts) > 0
+
+
 def shown_count(samples: Any) -> Any:
     """How many of a sparse map's samples a model is shown: at least one, and all but one at most."""
     return (samples - (HIDDEN_SHARE * samples).round().clip(1)).clip(1).astype("int32")
@@ -104,12 +119,16 @@ def freeze_samples(maps: Maps, sampling: Sampling, seed: int, indices: Int[np.nd
     """`maps` with fresh samples. A map's samples depend only on the seed and on its number in `indices`."""
     sampling.check(dataclasses.replace(maps, sampled=None), indices)
     sampled = np.zeros(maps.db.shape, bool)
-    for mask, levels, building, index in zip(sampled, readings(maps), maps.building, indices, strict=True):
+    for row, (mask, levels, building, index) in enumerate(
+        zip(sampled, readings(maps), maps.building, indices, strict=True)
+    ):
         allowed = np.flatnonzero(~building & np.isfinite(levels))
-        if not len(allowed):
+        if not len(allowed) and not sampling.may_be_empty:
             raise InputError(f"map {index}: no free cell has a reading, so no sample can be drawn")
         rng = np.random.default_rng([seed, index])
         count = sampling.count(np.float64(rng.random()), np.sum(~building))
+        if sampling.max_samples and needs_samples({name: array[row] for name, array in maps.arrays().items()}):
+            count = max(count, 1)
         mask.flat[rng.choice(allowed, min(count, len(allowed)), replace=False)] = True
     return dataclasses.replace(maps, sampled=sampled)
 

@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 from rme_jax.data.sampling import Sampling, freeze_samples
 from rme_jax.data.sources.radiomapseer import (
+    PIXELS,
     SIZES,
     SPLITS,
     Archive,
@@ -42,7 +43,7 @@ __all__ = ["ArrayRecordReader", "Example", "RadioMapSeer", "RadioMapSeerConfig"]
 
 Example = tf_example_pb2.Example
 
-MIGRATIONS: list[Callable[[Any], Any]] = []  # of metadata.json
+MIGRATIONS: list[Callable[[Any], Any]] = [lambda metadata: metadata | {"has_wall_pixels": True}]  # of metadata.json
 FORMAT_VERSION = len(MIGRATIONS) + 1
 _SHARD_MAPS = 640  # about half a second of work; all of RadioMapSeer then needs under 100 open files
 
@@ -170,16 +171,20 @@ class _Written:
 
 
 def _features(config: RadioMapSeerConfig) -> tfds.features.FeaturesDict:
-    def grid(dtype: type, doc: str) -> tfds.features.Tensor:
-        return tfds.features.Tensor(shape=(config.size, config.size), dtype=dtype, encoding="bytes", doc=doc)
+    def grid(dtype: type, doc: str, size: int = config.size) -> tfds.features.Tensor:
+        return tfds.features.Tensor(shape=(size, size), dtype=dtype, encoding="bytes", doc=doc)
 
     features = {
-        "db": grid(np.float32, "Path gain in dB"),
+        "db": grid(np.float32, "Path gain in dB; NaN in wall pixels"),
         "building": grid(np.bool_, "True in buildings"),
         "transmitter": tfds.features.Tensor(shape=(2,), dtype=np.float32, doc="Row and column, in cells"),
         "cell_m": np.float32,
         "city": np.int64,
+        "power_db": np.float32,
+        "frequency_mhz": np.float32,
     }
+    if config.size < PIXELS:
+        features["fine_building"] = grid(np.bool_, "The building image, at 1 m", PIXELS)
     if config.sampling:
         features["sampled"] = grid(np.bool_, "True at the frozen samples; the train split has none")
     return tfds.features.FeaturesDict(features)
@@ -225,14 +230,14 @@ def _write_shard(job: _Job) -> _Written:
             for row in range(len(maps)):
                 writer.write(features.serialize_example({name: arrays[name][row] for name in features}))
             city += maps.city.tolist()
-            digest.update(maps.fingerprint().encode())
+            digest.update(maps.without("fine_building").fingerprint().encode() + files.buildings.content)
     return _Written(city, digest.hexdigest(), job.path.stat().st_size)
 
 
 def _index(config: RadioMapSeerConfig, split: str, shards: list[_Written]) -> Index:
-    frozen = ["sampled"] if config.sampling and split != "train" else []
+    absent = ("city", "sampled") if split == "train" else ("city",)
     return Index(
-        fields=["db", "building", "cell_m", "transmitter", *frozen],
+        fields=[name for name in _features(config) if name not in absent],
         city=list(itertools.chain.from_iterable(shard.city for shard in shards)),
         shape=(config.size, config.size),
         digest=hashlib.sha256("".join(shard.digest for shard in shards).encode()).hexdigest()[:16],

@@ -22,7 +22,7 @@ def token_bucket(count: int, coarse: bool = False) -> int:
     if coarse:
         return min(size for size in _COARSE_BUCKETS if size >= count)
     step = max(_FEWEST_TOKENS, 2 ** (count - 1).bit_length() // 4)
-    return -(-count // step) * step
+    return max(-(-count // step), 1) * step
 
 
 def observe(maps: Maps, scale: Scale, tokens: int | None = None) -> Observation:
@@ -32,9 +32,8 @@ def observe(maps: Maps, scale: Scale, tokens: int | None = None) -> Observation:
     """
     assert maps.sampled is not None
     counts = maps.sampled.sum((1, 2))
-    valid = np.arange(tokens or counts.max()) < counts[:, None]
+    valid = np.arange(tokens or max(counts.max(), 1)) < counts[:, None]
     cell, value = np.zeros((*valid.shape, 2), np.int32), np.zeros(valid.shape, np.float32)
     cell[valid] = np.argwhere(maps.sampled)[:, 1:]
     value[valid] = scale.to_unit(readings(maps)[maps.sampled])
-    arrays = {"transmitter": np.full((len(maps), 2), np.nan, np.float32), **maps.arrays()}
-    return Observation.of(Samples(cell, value, valid), arrays, tuple(maps.layers))  # type: ignore[arg-type]
+    return Observation.of(Samples(cell, value, valid), maps.arrays(), tuple(maps.layers))  # type: ignore[arg-type]

@@ -18,10 +18,15 @@ _PROBES = 32  # maps from the start of the training set, and as many from all ov
 _CITIES_COMPARED = 4
 
 
-def describe_training_maps(data: Mapping[str, Any], maps: MapSource) -> dict[str, Any]:
-    """An entry for `TrainedModel.trained_on`. `data` is that section of the config."""
-    if not data["path"]:
-        return {"simulation": dict(data["simulation"]), "val_share": 0 if data["val_path"] else data["val_share"]}
+def describe_training_maps(data: Mapping[str, Any], maps: MapSource, *more: MapSource) -> list[dict[str, Any]]:
+    """Entries for `TrainedModel.trained_on`. `data` is that section of the config."""
+    if data["path"] or data["simulation"]["buildings"]:  # the cities may not be at hand later, to simulate them again
+        return [*map(_probes, (maps, *more))]
+    simulation = {name: data["simulation"][name] for name in ("maps", "height", "width", "cell_m", "scenario", "seed")}
+    return [{"simulation": simulation, "val_share": 0 if data["val_path"] else data["val_share"]}, *map(_probes, more)]
+
+
+def _probes(maps: MapSource) -> dict[str, Any]:
     probes = np.union1d(np.arange(min(_PROBES, len(maps))), np.arange(_PROBES) * len(maps) // _PROBES)
     return {"digests": " ".join(digest for index in probes[:, None] for digest in _digests(maps.read(index)))}
 

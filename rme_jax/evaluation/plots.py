@@ -18,9 +18,10 @@ Rows = Sequence[Mapping[str, float | int]]  # of a metrics file
 
 _MAPS = 4
 _PANEL_INCHES = 2.3
+_PLAIN_SIDE, _MOST_DOTS = 96, 20_000  # on a larger map one cell is too small to see, so samples are drawn as dots
 _BUILDINGS = ListedColormap(["none", "0.72"])
 _TRUE_MARK: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "color": "red", "label": "transmitter"}
-_FOUND_MARK: dict[str, Any] = {"marker": "+", "color": "black", "label": "estimated transmitter"}
+_FOUND_MARK: dict[str, Any] = {"marker": "+", "color": "black", "label": "the model's transmitter"}
 
 
 def draw_panels(path: Path, maps: Maps, output: Output, title: str = "") -> None:
@@ -40,6 +41,12 @@ def draw_panels(path: Path, maps: Maps, output: Output, title: str = "") -> None
     axes = figure.subplots(count, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for column, (name, grid) in zip(axes.T, levels.items(), strict=False):
         image = _show(column, name, grid, maps, cmap=colormaps["viridis"], norm=norm)
+    for axis, grid in zip(axes[:, 1], samples, strict=True):
+        if max(maps.shape) > _PLAIN_SIDE and len(marked := np.argwhere(np.isfinite(grid))) <= _MOST_DOTS:
+            axis.scatter(
+                *marked.T[::-1], c=grid[*marked.T], s=min(9, 3000 / (len(marked) + 1)), norm=norm, linewidths=0
+            )
+            axis.set(xlim=axes[0, 0].get_xlim(), ylim=axes[0, 0].get_ylim())
     figure.colorbar(image, ax=axes[:, : len(levels)], label="dB", location="bottom", aspect=50, pad=0.02)
     if output.std_db is not None:
         spread = Normalize(0, np.percentile(output.std_db[~maps.building], 99.5))
@@ -52,11 +59,11 @@ def draw_panels(path: Path, maps: Maps, output: Output, title: str = "") -> None
         row[0].set_ylabel(f"{np.isfinite(samples[index]).sum()} samples{score}", fontsize="small")
         final = row[len(levels) - 1]
         marks = [(row[0], maps.transmitter, _TRUE_MARK)]
-        if output.transmitter is not None:
-            marks += [(final, maps.transmitter, _TRUE_MARK), (final, output.transmitter, _FOUND_MARK)]
+        if (found := output.transmitter if output.sources is None else output.sources) is not None:
+            marks += [(final, maps.transmitter, _TRUE_MARK), (final, found, _FOUND_MARK)]
         for axis, positions, style in marks:
             if positions is not None:
-                axis.plot(*positions[index, ::-1], linestyle="", markersize=9, scalex=False, scaley=False, **style)
+                axis.plot(*positions[index].T[::-1], linestyle="", markersize=9, scalex=False, scaley=False, **style)
     handles = {line.get_label(): line for axis in axes[0] for line in axis.lines}
     if handles:
         figure.legend(handles=list(handles.values()), loc="outside lower center", ncols=2, frameon=False)

@@ -1,5 +1,6 @@
 """The one definition of each score, for validation and evaluation alike. Errors are pooled over all counted cells."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,17 @@ from rme_jax.data.maps import Maps
 from rme_jax.units import Z90, Output, Scale
 
 _COUNT_GROUPS = 4
+_QUOTIENTS = {  # the two sums that each score divides
+    "rmse_db": ("squared", "cells"),
+    "mae_db": ("absolute", "cells"),
+    "nmse": ("squared", "energy"),
+    "dense_rmse_db": ("dense_squared", "cells"),
+    "inside_90": ("inside", "unsampled"),
+    "radiounet_rmse": ("radiounet_squared", "maps"),
+    "radiounet_nmse": ("radiounet_squared", "radiounet_energy"),
+    "ssim": ("ssim", "maps"),
+    "psnr_db": ("psnr_db", "maps"),
+}
 
 Sums = dict[str, Float[np.ndarray, "_maps"]]
 
@@ -23,6 +35,7 @@ def measure(output: Output, truth: Maps, all_cells: bool = False) -> Sums:
 
     error = np.abs(output.db - truth.db)
     sums = {
+        "maps": np.ones(len(truth)),
         "samples": truth.sampled.sum((1, 2), dtype=float),
         "cells": total(counted),
         "absolute": total(error),
@@ -35,7 +48,8 @@ def measure(output: Output, truth: Maps, all_cells: bool = False) -> Sums:
         sums["unsampled"] = total(~truth.sampled)
         sums["inside"] = total(~truth.sampled & (error <= Z90 * output.std_db))
     if output.transmitter is not None and truth.transmitter is not None:
-        sums["transmitter_m"] = np.linalg.norm(output.transmitter - truth.transmitter, axis=-1) * truth.cell_m
+        apart = np.linalg.norm(output.transmitter[:, None] - truth.sources(), axis=-1)
+        sums["transmitter_m"] = np.fmin.reduce(apart, axis=1) * truth.cell_m
     return sums
 
 
@@ -44,19 +58,21 @@ def join(parts: list[Sums]) -> Sums:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def summarize(sums: Sums) -> dict[str, float]:
-    """The scores that these sums allow. NMSE is on the published 0..1 scale, whose zero is -147 dB."""
-    total = {name: values.sum() for name, values in sums.items()}
+def ratios(total: Mapping[str, Any]) -> dict[str, Any]:
+    """The scores that these sums allow, for any shape of them.
+
+    `nmse` is on the published models' 0..1 scale, whose zero is -147 dB, and so about half of `radiounet_nmse`.
+    """
     with np.errstate(invalid="ignore", divide="ignore"):
-        scores = {
-            "rmse_db": np.sqrt(total["squared"] / total["cells"]),
-            "mae_db": total["absolute"] / total["cells"],
-            "nmse": total["squared"] / total["energy"],
-        }
-        if "dense_squared" in total:
-            scores["dense_rmse_db"] = np.sqrt(total["dense_squared"] / total["cells"])
-    if total.get("unsampled"):
-        scores["inside_90"] = total["inside"] / total["unsampled"]
+        quotients = {name: total[a] / total[b] for name, (a, b) in _QUOTIENTS.items() if a in total and b in total}
+    return {name: np.sqrt(value) if "rmse" in name else value for name, value in quotients.items()}
+
+
+def summarize(sums: Sums) -> dict[str, float]:
+    """The scores of all these maps together."""
+    scores = ratios({name: values.sum() for name, values in sums.items()})
+    if not np.sum(sums.get("unsampled", 0)):
+        scores.pop("inside_90", None)
     if np.isfinite(sums.get("transmitter_m", np.nan)).any():
         scores["transmitter_error_m"] = np.nanmedian(sums["transmitter_m"])
     return {name: float(value) for name, value in scores.items()}

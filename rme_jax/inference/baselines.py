@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from rme_jax.data.maps import Maps
+from rme_jax.errors import InputError
 from rme_jax.inference.network import Network
 from rme_jax.nets.model import ModelSpec
 from rme_jax.ops.interpolation import METHODS
@@ -31,7 +32,8 @@ class KrigingBaseline:
     reads: tuple[str, ...] = ()
 
     def check(self, maps: Maps, indices: Int[np.ndarray, "maps"]) -> None:
-        """It takes any map."""
+        if (empty := ~maps.arrays()["sampled"].any((1, 2))).any():
+            raise InputError(f"map {indices[empty.argmax()]}: there are no samples, and kriging needs some")
 
     def __call__(self, maps: Maps) -> Output:
         from rme_jax import kriging

@@ -25,6 +25,7 @@ from rme_jax.storage.weights import TrainedModel
 from rme_jax.units import Output
 
 MAX_CELLS = 4096**2  # of one map
+MAX_PIXELS = 16384**2  # of its finer building mask
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Estimator:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """The inputs that it reads beside the samples and the buildings: "cell_m", "transmitter", and its layers."""
+        """The inputs that it reads beside the samples and the buildings, such as "transmitter" and its layers."""
         return self.predictor.reads
 
     def predict(
@@ -58,6 +59,8 @@ class Estimator:
         building: Any,
         cell_m: Any = None,
         transmitter: Any = None,
+        power_db: Any = None,
+        frequency_mhz: Any = None,
         *,
         layers: Mapping[str, Any] | None = None,
     ) -> Output:
@@ -65,16 +68,22 @@ class Estimator:
 
         Args:
             db: Levels in dB, (height, width) or (maps, height, width). It is read only where `sampled` is True.
-            sampled: True where there is a reading.
-            building: True inside buildings. One mask may serve all maps.
-            cell_m: The side of a cell in metres, for all maps or for each. The default is 4.
+            sampled: True where there is a reading. With `transmitter` and `power_db` there may be none.
+            building: True inside buildings. One mask may serve all maps. It may be finer than `db` by a whole factor.
+            cell_m: The side of a cell in metres, for all maps or for each. The default is 4, and 1 for a `walls` model.
             transmitter: Its (row, column) in cells, if known, for all maps or for each, with NaN where it is not.
-            layers: Further maps by name, such as "height". A transmitter or a layer that is not in `reads` is refused.
+                Several whose signals add up are (sources, 2) for one map, and (maps, sources, 2) padded with NaN.
+            power_db: The level that a path loss of 0 dB would read, if known: the EIRP for readings in dBm, and 0 for
+                gains. For all maps, for each, or for each source, with NaN where it is unknown.
+            frequency_mhz: For all maps or for each. The default is 5900.
+            layers: Further maps by name, such as "height".
+
+        A transmitter, power, frequency or layer that is not in `reads` is refused.
 
         Returns:
             Arrays shaped like `db`, which are NaN in buildings unless the model was trained to predict there.
         """
-        maps = self._checked(db, sampled, building, cell_m, transmitter, layers)
+        maps = self._checked(db, sampled, building, cell_m, transmitter, power_db, frequency_mhz, layers)
         output = self.predict_all_cells(maps, np.arange(len(maps)))
         if not self.predicts_buildings:
             output = output.without(maps.building)
@@ -84,7 +93,7 @@ class Estimator:
         """The arguments of `predict` as the networks take them: a batch, on the 0..1 scale."""
         maps, network = self._checked(*arguments, **keywords), self._network()
         network.check(maps, np.arange(len(maps)))
-        return jax.device_put(observe(maps.with_layers(network.spec.layers), network.spec.scale))
+        return jax.device_put(observe(network.inputs(maps), network.spec.scale))
 
     def apply(self, observation: Observation) -> Prediction:
         """The model as a pure function, for `jax.jit` and `jax.grad`. Its maps are on the 0..1 scale."""
@@ -95,13 +104,16 @@ class Estimator:
             raise InputError(f"{self.name} does not run in JAX")
         return self.predictor
 
-    def _checked(self, *arguments: Any, **keywords: Any) -> Maps:
-        maps = checked_readings(*arguments, **keywords)
-        located = maps.transmitter is not None and np.isfinite(maps.transmitter).any()
-        for name in [*maps.layers, *["transmitter"] * bool(located)]:
-            if name not in self.reads:
+    def _checked(self, db: Any, sampled: Any, building: Any, cell_m: Any = None, *rest: Any, **keywords: Any) -> Maps:
+        if cell_m is None and self.trained and self.trained.spec.stage1.traits.radiomapseer:
+            cell_m = 1.0
+        maps = checked_readings(db, sampled, building, cell_m, *rest, **keywords)
+        for name in maps.optional_inputs():
+            if name not in (*self.reads, "fine_building"):  # that has given the cells' own mask
                 key = "train.known_transmitter_share" if name == "transmitter" else "model.layers"
-                raise InputError(f"{self.name} does not read the {name}: leave it out, or train a model with {key}")
+                advice = f"train a model with {key}" if name in ("transmitter", *maps.layers) else "use pretrained"
+                what = "positions of several transmitters" if name == "sources" else name
+                raise InputError(f"{self.name} does not read the {what}: leave it out, or {advice}")
         return maps
 
     def predict_all_cells(self, maps: Maps, indices: Int[np.ndarray, "maps"]) -> Output:
@@ -112,6 +124,10 @@ class Estimator:
         if math.prod(maps.shape) > MAX_CELLS:
             raise InputError(
                 f"a map may have {MAX_CELLS:,} cells, not {maps.shape[0]}x{maps.shape[1]}: use larger ones"
+            )
+        if maps.fine_building is not None and maps.fine_building[0].size > MAX_PIXELS:
+            raise InputError(
+                f"a finer building mask may have {MAX_PIXELS:,} pixels, not {maps.fine_building[0].size:,}"
             )
         self.predictor.check(maps, indices)
         output = self.predictor(maps)

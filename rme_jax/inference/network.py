@@ -23,6 +23,8 @@ from rme_jax.nets.stages import Estimate, Prediction
 from rme_jax.ops import backend
 from rme_jax.ops.padding import skip_padded_maps
 from rme_jax.ops.threads import core_count, map_on_threads
+from rme_jax.propagation.path_loss import REFERENCE_MHZ
+from rme_jax.propagation.sources import MOST_FOUND
 from rme_jax.scene import Observation
 from rme_jax.units import Output
 
@@ -55,7 +57,12 @@ class Network:
     def check(self, maps: Maps, indices: Int[np.ndarray, "maps"]) -> None:
         """Refuse what this model cannot do. `indices` are the maps' numbers, for the message."""
         spec, counts = self.spec, maps.arrays()["sampled"].sum((1, 2))
-        if self._refines and spec.stage2.traits.bounded:
+        if spec.stage1.traits.radiomapseer:
+            powers = np.nan_to_num(maps.arrays().get("power_db", np.zeros(len(maps)))).reshape(len(maps), -1)
+            if (other := (maps.cell_m != 1) | powers.any(1)).any():
+                advice = "it is for RadioMapSeer's gains (a power of 0) on cells of 1 m; use pretrained for others"
+                raise InputError(f"map {indices[other.argmax()]}: {advice}")
+        if self._refines and (spec.stage2.traits.bounded or spec.stage1.traits.radiomapseer):
             self._scale.check_reach(maps.db, indices)
         if self._refines and spec.stage2.traits.halo is None and math.prod(maps.shape) > MAX_UNTILED_CELLS:
             raise InputError(
@@ -65,16 +72,32 @@ class Network:
         if (most := spec.stage1.traits.most_samples) and counts.max() > most:
             number = indices[counts.argmax()]
             raise InputError(f"map {number}: {spec.name} takes at most {most} samples, not {counts.max()}")
-        unknown = np.ones(1, bool) if maps.transmitter is None else np.isnan(maps.transmitter[:, 0])
+        located = np.isfinite(maps.sources()[..., 0])
+        unknown = located.sum(1) != 1
+        if not counts.all():
+            self._check_empty(maps, counts == 0, located, indices)
         if spec.transmitter_channel == "required" and unknown.any():
             raise InputError(
                 f"map {indices[unknown.argmax()]}: this {spec.name} was always told where the transmitter is in "
                 "training, so it needs transmitter= (or --known_transmitter)"
             )
 
+    def _check_empty(self, maps: Maps, empty: np.ndarray, located: np.ndarray, indices: np.ndarray) -> None:
+        """Without samples, a model needs the transmitters, and their power unless it learned that from its data."""
+        spec, power_db = self.spec, maps.arrays().get("power_db", np.full(len(maps), np.nan)).reshape(len(maps), -1)
+        told = (np.isfinite(power_db) | ~located).all(1) | ("power_db" not in spec.reads)
+        causes = {
+            "and this model needs some": (spec if self._refines else spec.stage1.traits).least_samples,
+            "so it needs transmitter= (or --known_transmitter)": ~located[:, 0],
+            "so it needs power_db= (or --power_db)": ~told,
+        }
+        for cause, holds in causes.items():
+            if (bad := empty & (holds > 0)).any():
+                raise InputError(f"map {indices[bad.argmax()]}: there are no samples, {cause}")
+
     def __call__(self, maps: Maps) -> Output:
         """Maps are grouped by sample count, so one with many samples does not make the rest pay for its padding."""
-        maps, coarse = maps.with_layers(self.spec.layers), self.spec.stage1.traits.cheap_padding
+        maps, coarse = self.inputs(maps), self.spec.stage1.traits.cheap_padding
         buckets = np.array([token_bucket(int(count), coarse) for count in maps.arrays()["sampled"].sum((1, 2))])
         sizes, cells = self._batch_sizes(maps.shape), math.prod(maps.shape)
         most = min(sizes[-1], -(-len(maps) // (2 * core_count()))) if self._on_cpu else sizes[-1]
@@ -93,13 +116,24 @@ class Network:
 
         return Output.join(map_on_threads(run, range(len(chunks)), cells))[np.argsort(np.concatenate(chunks))]
 
+    def inputs(self, maps: Maps) -> Maps:
+        """What the model reads of these maps. What they lack is filled in, so that it compiles once."""
+        maps = maps.with_layers(self.spec.layers).without(*{"fine_building"} - set(self.reads))
+        given, count = maps.sources(), max(maps.sources().shape[1], MOST_FOUND)
+        position, power_db = (np.full((len(maps), count, *rest), np.nan, np.float32) for rest in ((2,), ()))
+        position[:, : given.shape[1]] = given
+        if maps.power_db is not None:
+            power_db[:, : given.shape[1]] = maps.power_db.reshape(len(maps), -1)
+        mhz = maps.arrays().get("frequency_mhz", np.full(len(maps), REFERENCE_MHZ, np.float32))
+        return dataclasses.replace(maps, transmitter=position, power_db=power_db, frequency_mhz=mhz)
+
     def apply(self, observation: Observation) -> Any:
         """The `Prediction` for a batch in one piece, which JAX can transform."""
         model, variables = self.spec.build(), self._variables[0]
         if self._refines:
             return model.apply(variables, observation, train=False)
         estimate: Any = model.apply(variables, observation, train=False, method="estimate")
-        return Prediction(estimate.dense, estimate.dense, estimate.std, estimate.transmitter)
+        return Prediction(estimate.dense, estimate.dense, estimate.std, estimate.transmitter, None, estimate.sources)
 
     def _batch_sizes(self, shape: tuple[int, ...]) -> list[int]:
         """What a call's maps are padded to."""
@@ -110,15 +144,17 @@ class Network:
 
     def _predict(self, variables: Any, observation: Any, count: int) -> Output:
         estimate = _run_stage(self.spec, "estimate", variables, observation, np.int32(count))
+        places = estimate.transmitter, estimate.sources
         if not self._refines:
-            return Output.from_unit(self._scale, estimate.dense, None, estimate.std, estimate.transmitter)
+            return Output.from_unit(self._scale, estimate.dense, None, estimate.std, *places)
         final, std = self._refine(variables, estimate, np.int32(count))
         dense = estimate.dense if self.spec.stage1.traits.gives_map else None
-        return Output.from_unit(self._scale, final, dense, std, estimate.transmitter)
+        return Output.from_unit(self._scale, final, dense, std, *places)
 
     def _refine(self, variables: Any, estimate: Estimate, count: Any) -> tuple[Any, Any]:
         """The final map and its deviation. A purely convolutional stage 2 takes a large map a window at a time."""
         spec, traits, shape = self.spec, self.spec.stage2.traits, estimate.dense.shape
+        estimate = estimate._replace(sources=None)
         cut = tiles(shape[1:], traits.halo, traits.stride) if traits.halo else []
         if len(cut) <= 1:
             prediction = _run_stage(spec, "refine", variables, estimate, count)

@@ -1,6 +1,6 @@
 """The networks: each stage 1 and stage 2, the model that joins them, and all that a stage from outside needs."""
 
-from rme_jax.nets import interpolation, mae, propagation, unet  # noqa: F401  (they register their stages)
+from rme_jax.nets import interpolation, mae, propagation, unet, walls  # noqa: F401  (they register their stages)
 from rme_jax.nets.layers import BatchNorm, Conv
 from rme_jax.nets.model import ModelSpec, TwoStage
 from rme_jax.nets.registry import STAGE1, STAGE2, require, stored

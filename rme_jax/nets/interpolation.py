@@ -13,7 +13,7 @@ from rme_jax.scene import Observation, rasterize
 class InPlace(nn.Module):
     """Each sample in its cell, and 0 elsewhere."""
 
-    traits = Stage1Traits(gives_map=False)
+    traits = Stage1Traits(gives_map=False, least_samples=0)
 
     def __call__(self, observation: Observation, *, train: bool) -> Estimate:
         values, sampled = rasterize(observation.samples, observation.building.shape[1:])

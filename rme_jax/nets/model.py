@@ -10,10 +10,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from rme_jax.errors import InputError
-from rme_jax.nets.registry import MODEL_KEYS, STAGE1, STAGE2, StageSpec, frozen, require, require_choice, require_sizes
+from rme_jax.nets.registry import (
+    LEARNED,
+    MODEL_KEYS,
+    STAGE1,
+    STAGE2,
+    StageSpec,
+    frozen,
+    require,
+    require_choice,
+    require_sizes,
+)
 from rme_jax.nets.stages import Estimate, Prediction
-from rme_jax.scene import Observation, Samples
-from rme_jax.units import Scale
+from rme_jax.scene import Observation, Samples, turned
+from rme_jax.units import RADIOUNET_THRESHOLD, Scale
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +42,7 @@ class ModelSpec:
     dtype: str = "float32"  # of the computation; weights are always float32
     layers: tuple[str, ...] = ()  # of the maps, which stage 2 gets as channels
     transmitter_channel: str = "none"  # or "optional" or "required"; stage 2 gets it unless stage 1 reads the position
+    least_samples: int = 1  # 0 if it was trained on maps with none
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, ("float32", "bfloat16"))
@@ -41,6 +52,8 @@ class ModelSpec:
             {
                 "map_shape must be a height and a width": len(self.map_shape) == 2,
                 "db_min must be below db_max": self.db_min < self.db_max,
+                "db_min and db_max must be RadioMapSeer's": self.scale == Scale()
+                or not self.stage1.traits.radiomapseer,
                 "layers must be names, such as height": all(isinstance(name, str) for name in self.layers),
                 f"channels need a name each, not {self.channels}": len(set(self.channels)) == len(self.channels),
             }
@@ -55,9 +68,7 @@ class ModelSpec:
         )
         if following := getattr(second.build(), "following", None):
             second = second.changed(following(first.traits))
-        own = {
-            key: frozen(settings[key]) for key in (*MODEL_KEYS, "map_shape", "transmitter_channel") if key in settings
-        }
+        own = {key: frozen(settings[key]) for key in (*MODEL_KEYS, *LEARNED) if key in settings}
         return dataclasses.replace(like, stage1=first, stage2=second, **own) if like else cls(first, second, **own)
 
     @classmethod
@@ -149,7 +160,19 @@ class TwoStage(nn.Module):
         self, observation: Observation, *, train: bool, valid: Bool[Array, "batch"] | None = None
     ) -> Prediction:
         """`valid` is False for maps that only pad the batch, which stay out of BatchNorm's statistics."""
-        return self.refine(self.estimate(observation, train=train), train=train, valid=valid)
+        estimate = self.estimate(observation, train=train)
+        if not (train and self.spec.stage1.traits.radiomapseer and self.has_rng("params")):
+            return self.refine(estimate, train=train, valid=valid)
+
+        # These maps cannot be flipped before stage 1, so they are flipped for stage 2 and back.
+        def turn(record: Any, choices: Array) -> Any:
+            grids = jax.tree.map(lambda x: turned(x, choices, axis=1), record._replace(transmitter=None, sources=None))
+            return grids._replace(transmitter=record.transmitter, sources=record.sources)
+
+        choices = jax.random.bernoulli(self.make_rng("params"), shape=(3,))
+        swapped = choices[2] & (estimate.dense.shape[1] == estimate.dense.shape[2])
+        back = jnp.where(swapped, choices[jnp.array([1, 0, 2])], choices)
+        return turn(self.refine(turn(estimate, choices), train=train, valid=valid), back)
 
     def estimate(self, observation: Observation, *, train: bool) -> Estimate:
         """Stage 1, with the model's added channels after its own."""
@@ -161,7 +184,19 @@ class TwoStage(nn.Module):
 
     def refine(self, estimate: Estimate, *, train: bool, valid: Bool[Array, "batch"] | None = None) -> Prediction:
         """Stage 2 alone."""
-        return self.stage2(estimate, train=train, valid=valid)
+        prediction = self.stage2(estimate, train=train, valid=valid)._replace(sources=estimate.sources)
+        final, std = prediction.final, prediction.std
+        if (settled := estimate.settled) is not None:
+            final += settled * (estimate.dense - final)
+            std = std if std is None or estimate.std is None else std + settled * (estimate.std - std)
+        if estimate.wall is not None:
+            # The mean on RadioUNet's scale, where a wall reads as the threshold does; only a sure wall goes to 0.
+            wall, weak = jax.lax.stop_gradient(nn.sigmoid(estimate.wall)), jnp.minimum(final, RADIOUNET_THRESHOLD)
+            std = (
+                std if std is None else jnp.sqrt(std**2 + wall * (1 - wall) * jax.lax.stop_gradient(final - weak) ** 2)
+            )
+            final = (1 - wall) * final + wall * weak * jnp.clip(50 * (0.995 - wall), 0, 1)
+        return prediction._replace(final=final, std=std, wall=estimate.wall)
 
 
 def _added_channel(name: str, observation: Observation) -> Float[Array, "batch height width"]:

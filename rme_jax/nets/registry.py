@@ -16,6 +16,7 @@ from rme_jax.nets.stages import Stage1Traits, Stage2Traits
 
 ENTRY_POINTS = "rme_jax.stages"
 MODEL_KEYS = ("db_min", "db_max", "dtype", "layers")  # the config keys that belong to neither stage
+LEARNED = ("map_shape", "transmitter_channel", "least_samples")  # what training tells a model of its inputs
 SHARED = ("map_shape", "scale", "dtype", "axis_name")  # a stage with a field of such a name gets the model's value
 
 Kind = TypeVar("Kind", bound=type[nn.Module])
@@ -135,7 +136,7 @@ STAGE1, STAGE2 = Registry(Stage1Traits(), r"([a-z]\w*)?"), Registry(Stage2Traits
 
 def _refuse_clashes(spec: StageSpec, replaced: StageSpec | None) -> None:
     """Stages may share a config key only if they give it one default, and a key cannot also be a section."""
-    taken = [(key, None) for key in ("name", "like", "map_shape", "transmitter_channel", *MODEL_KEYS)]
+    taken = [(key, None) for key in ("name", "like", *LEARNED, *MODEL_KEYS)]
     for other in (*STAGE1.values(), *STAGE2.values()):
         taken += other.config().items() if other is not replaced else ()
     for (key, default), (theirs, value) in itertools.product(spec.config().items(), taken):

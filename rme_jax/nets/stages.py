@@ -17,12 +17,14 @@ class Stage1Traits(NamedTuple):
     """What a stage 1 reads, gives and can bear."""
 
     channels: tuple[str, ...] = PUBLISHED_CHANNELS  # names for the last axis of `Estimate.channels`
-    reads: tuple[str, ...] = ()  # of "cell_m" and "transmitter"
+    reads: tuple[str, ...] = ()  # of "cell_m", "transmitter", "sources", "power_db", "frequency_mhz", "fine_building"
     gives_map: bool = True  # False if `dense` only holds the samples
     gives_std: bool = False
     most_samples: int | None = None  # in a map
     cheap_padding: bool = False  # its cost hardly grows with the tokens, so it compiles for few counts of them
     many_allocations: bool = False  # its threads would queue for a shared heap
+    least_samples: int = 1  # 0 if it stays finite without any
+    radiomapseer: bool = False  # it takes only that data set's grid and levels, which must not be flipped
 
 
 class Stage2Traits(NamedTuple):
@@ -41,6 +43,9 @@ class Estimate(NamedTuple):
     channels: Float[Array, "batch height width channels"]
     std: Float[Array, "batch height width"] | None = None
     transmitter: Float[Array, "batch 2"] | None = None
+    sources: Float[Array, "batch sources 2"] | None = None  # every transmitter, padded with NaN
+    settled: Float[Array, "batch height width"] | None = None  # 1 where `dense` stands, whatever stage 2 says
+    wall: Float[Array, "batch height width"] | None = None  # log odds that a cell has no signal at all
 
 
 class Prediction(NamedTuple):
@@ -51,6 +56,8 @@ class Prediction(NamedTuple):
     std: Float[Array, "batch height width"] | None = None
     transmitter: Float[Array, "batch 2"] | None = None
     moran: Float[Array, "batch height width scales"] | None = None
+    sources: Float[Array, "batch sources 2"] | None = None
+    wall: Float[Array, "batch height width"] | None = None
 
 
 def published_estimate(

@@ -7,11 +7,12 @@ from jaxtyping import Array, Float
 
 Number = float | Array
 
-FIRST_METRE_DB = 47.87  # free-space loss at 5.9 GHz, RadioMapSeer's frequency
+REFERENCE_MHZ = 5900.0  # RadioMapSeer's, at which the constants hold
+FIRST_METRE_DB = 47.87  # the free-space loss over 1 m at that frequency: 20 log10(4 pi / wavelength), by Friis
 
 
 class Physics(NamedTuple):
-    """Constants of the loss formula. `python -m benchmarks.calibrate` fits the defaults to RadioMapSeer maps."""
+    """Constants of the loss formula. The defaults give soft shadows; stored simulations and stages rest on them."""
 
     exponent_db: Number = 25.0  # ten times the path-loss exponent: dB per tenfold length
     shadow_db: Number = 2.2  # for being out of the line of sight (NLOS) at all
@@ -26,10 +27,52 @@ class Physics(NamedTuple):
     roof_share: Number = 1.22  # cost of a turn over a roof, relative to one round a corner
     roof_db: Number = 1.38  # added once to a path over roofs
     blocked_db: Number = 0.104  # and per metre of building under it
+    crossing_db: Number = 0.0  # and per building under it
+    widest_turn: Number = 100.0  # a wider turn costs no more than this one
+    onset_db: Number = 3.0  # the diffraction loss from which a path counts as wholly NLOS
+
+    def with_diffraction(self, factor: Number) -> "Physics":
+        """With corners and walls that cost `factor` times as much."""
+        names = ("edge_db", "diffraction_db", "square_db", "blocked_db", "crossing_db")
+        return self._replace(**{name: getattr(self, name) * factor for name in names})
+
+
+# The dominant path model's sharp shadows, as `python -m benchmarks.calibrate --fit` finds them in RadioMapSeer.
+DOMINANT_PATH = Physics(
+    shadow_db=5.5,
+    shadow_decade_db=3.26,
+    edge_db=3.06,
+    edge_turn=0.0177,
+    diffraction_db=9.25,
+    square_db=0.894,
+    merge_m=3.19,
+    repeat=0.00932,
+    roof_m=20.3,
+    roof_share=1.0,
+    roof_db=0.183,
+    blocked_db=0.0263,
+    crossing_db=2.5,
+    widest_turn=1.16,
+    onset_db=2.4,
+)
+
+
+def first_metre_db(frequency_mhz: Number) -> Array:
+    """The free-space loss over 1 m."""
+    return FIRST_METRE_DB + 20 * jnp.log10(frequency_mhz / REFERENCE_MHZ)
+
+
+def diffraction_factor(frequency_mhz: Number) -> Number:
+    """For `with_diffraction`. Deep behind a knife edge the loss grows by 10 dB a decade of frequency.
+
+    For the 20 dB of a street corner that is about this power of the frequency.
+    """
+    return (frequency_mhz / REFERENCE_MHZ) ** 0.2
 
 
 def diffraction_db(turn: Float[Array, "*shape"], physics: Physics) -> Float[Array, "*shape"]:
     """Diffraction loss at a corner. A turn is the chord between the unit directions before and after: about radians."""
+    turn = jnp.minimum(turn, physics.widest_turn)
     return turn * (
         physics.edge_db / (turn + physics.edge_turn)
         + physics.diffraction_db
@@ -49,7 +92,7 @@ def path_loss_db(
     50.0
     """
     decades = jnp.log10(jnp.maximum(length_m, 1.0))
-    shadow_db = jnp.minimum(bends_db / 3, 1.0) * jnp.maximum(
+    shadow_db = jnp.minimum(bends_db / physics.onset_db, 1.0) * jnp.maximum(
         physics.shadow_db + physics.shadow_decade_db * (decades - 2), -2.0
     )
     return physics.exponent_db * decades + shadow_db + bends_db / (1 + physics.repeat * bends_db)

@@ -6,7 +6,7 @@ A migration works on JSON alone and spells out what that version meant, so that 
 from typing import Any
 
 from rme_jax.files import migrate
-from rme_jax.propagation.inference import released_stage
+from rme_jax.propagation.constants import released_stage
 
 Record = dict[str, Any]
 

@@ -172,7 +172,8 @@ def predict_survey(
     result = SurveyResult(layers, answers, skipped, name, threshold_db, changes, listed)
     if out is not None or at is None:
         if progress:
-            progress(f"mapping {sum(len(each.sites) for each in layers):,} sites from {len(readings.db):,} readings")
+            heard = np.isfinite(readings.db).sum()
+            progress(f"mapping {sum(len(each.sites) for each in layers):,} sites from {heard:,} readings")
         summary = result.summary
         if out is not None:
             from rme_jax.survey.report.output import write_results

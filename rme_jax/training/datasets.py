@@ -11,7 +11,7 @@ from rme_jax.data.maps import Maps, MapSource
 from rme_jax.data.sampling import Resampled, Sampling, pose_task
 from rme_jax.data.simulator import Simulation, simulate
 from rme_jax.data.sources import open_maps, split_names
-from rme_jax.data.splits import split_by_city
+from rme_jax.data.splits import split_by_city, subset
 from rme_jax.errors import InputError
 
 _SCAN_CELLS = 2**24  # read at a time
@@ -22,9 +22,12 @@ _SAMPLES_SEED = 0  # not the run's, so that runs with different seeds validate o
 class Datasets:
     train: MapSource
     validation: Maps  # with fixed samples
+    more: tuple[MapSource, ...] = ()  # further training maps, of any shapes
 
     def fingerprint(self) -> dict[str, str]:
-        return {"training": self.train.fingerprint(), "validation": self.validation.fingerprint()}
+        parts = {"training": self.train, "validation": self.validation}
+        parts |= {f"further training ({number})": maps for number, maps in enumerate(self.more, 1)}
+        return {name: maps.fingerprint() for name, maps in parts.items()}
 
 
 def open_datasets(config: ConfigDict) -> Datasets:
@@ -38,31 +41,41 @@ def open_datasets(config: ConfigDict) -> Datasets:
         and held_out.building.any()
     ):
         raise InputError("loss.free_space_only is false, but the maps have no levels inside buildings to learn from")
-    return Datasets(train, validation)
+    return Datasets(train, validation, tuple(_open_more(config, path, held_out) for path in config.data.more))
+
+
+def _open(config: ConfigDict, path: str, split: str) -> MapSource:
+    """That split, if the path has it."""
+    model, chosen = config.model, split if split in split_names(path) else None
+    source = open_maps(path, chosen, (model.db_min, model.db_max), model.layers, config.train.fine_building)
+    return Resampled(source) if config.data.resample else source
+
+
+def _open_more(config: ConfigDict, path: str, held_out: Maps) -> MapSource:
+    source = _open(config, path, "train")
+    kept = np.flatnonzero(~np.isin(source.city, held_out.city))
+    if not len(kept):
+        raise InputError(f"{path} holds only cities that are held out for validation: give its maps other numbers")
+    return source if len(kept) == len(source) else subset(source, kept)
 
 
 def open_split(config: ConfigDict) -> tuple[MapSource, Maps]:
     """The training maps, and at most `data.val_maps` others, spread evenly over those held out."""
     data = config.data
-
-    def open_part(path: str, split: str | None) -> MapSource:
-        source = open_maps(path, split, (config.model.db_min, config.model.db_max), config.model.layers)
-        return Resampled(source) if data.resample else source
-
     if data.path:
-        splits = split_names(data.path)
-        train = open_part(data.path, "train" if "train" in splits else None)
+        splits, train = split_names(data.path), _open(config, data.path, "train")
     elif config.model.layers:
         raise InputError("simulated maps have no layers: with model.layers, give a data.path")
     else:
         splits, train = (), simulate(Simulation(**data.simulation))
+        train = train if config.train.fine_building else train.without("fine_building")
     if data.val_path:
         has_split = "validation" in split_names(data.val_path)
         if not has_split and data.path and Path(data.val_path).resolve() == Path(data.path).resolve():
             raise InputError("data.val_path is the training data: leave it out to hold out whole cities")
-        held_out = open_part(data.val_path, "validation" if has_split else None)
+        held_out = _open(config, data.val_path, "validation")
     elif {"train", "validation"} <= set(splits):
-        held_out = open_part(data.path, "validation")
+        held_out = _open(config, data.path, "validation")
     else:
         train, held_out = split_by_city(train, data.val_share)
     count = min(len(held_out), data.val_maps)
@@ -92,4 +105,4 @@ def most_samples(source: MapSource, sampling: Sampling) -> int:
     if source.read(np.arange(1)).sampled is None:
         return min(sampling.most(source.shape), cells)
     parts = np.array_split(np.arange(len(source)), min(len(source), -(-len(source) * cells // _SCAN_CELLS)))
-    return max(int(source.read(part).arrays()["sampled"].sum((1, 2)).max()) for part in parts)
+    return max(int(source.read(part).arrays()["sampled"].sum((1, 2)).max(initial=1)) for part in parts)

@@ -30,7 +30,7 @@ from rme_jax.training.optimizer import make_optimizer
 from rme_jax.training.report import LOSS_CURVE, PANELS, Report
 from rme_jax.training.trackers import check_installed
 from rme_jax.training.trainer import Trainer
-from rme_jax.training.window import Window, spans
+from rme_jax.training.window import Window
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ def train_and_evaluate(config: ConfigDict, workdir: StrPath | None = None) -> Pa
     """
     config = checked(config)
     workdir = Path(workdir).expanduser() if workdir else run.default_workdir(config)
+    if config.data.more:  # each step may have another shape
+        config.train.steps_per_call = 1
     source = _starting_model(config, workdir)
     if source:
         inherit(config, flatten(source.config.get("model", {})) | source.spec.config())
@@ -63,13 +65,13 @@ def train_and_evaluate(config: ConfigDict, workdir: StrPath | None = None) -> Pa
         _log.info(trainer.describe())
         model = TrainedModel(trainer.spec, {}, config.to_dict(), data=fingerprint())
         earlier = resumed.record if resumed else (source or model).record()
-        entry = describe_training_maps(config.data.to_dict(), data.train)
-        trained_on = earlier["trained_on"] + [entry] * (entry not in earlier["trained_on"])
+        entries = describe_training_maps(config.data.to_dict(), data.train, *data.more)
+        trained_on = earlier["trained_on"] + [entry for entry in entries if entry not in earlier["trained_on"]]
         record = model.record() | {"builds_on": earlier["builds_on"], "trained_on": trained_on}
         every = config.train.keep_every
         kept = [*(resumed.kept if resumed else ()), *(range(every, config.train.steps + 1, every) if every else ())]
         with (
-            contextlib.closing(trainer.feed),
+            contextlib.closing(trainer),
             Report(workdir, config, record, int(trainer.state.step)) as report,
             contextlib.closing(checkpoints.Writer(workdir / CHECKPOINTS, kept)) as writer,
         ):
@@ -121,8 +123,8 @@ def _run_steps(trainer: Trainer, record: dict[str, Any], report: Report, writer:
     train = trainer.config.train
     window, saved_at, output = Window(train.batch_size, train.max_skipped_steps), time.monotonic(), None
     with _catch_signals() as interrupted:
-        for span, work in window.timed(trainer.feed.calls(spans(train, int(trainer.state.step)))):
-            trainer.state, metrics = trainer.train_step(trainer.state, work)
+        for train_step, span, work in window.timed(trainer.calls()):
+            trainer.state, metrics = train_step(trainer.state, work)
             window.add(span, metrics)
             step = span.stop
             report.advance(step)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float
 
 from rme_jax.errors import InputError
@@ -17,7 +18,7 @@ from rme_jax.nets.model import ModelSpec
 from rme_jax.nets.stages import Prediction
 from rme_jax.scene import Batch
 from rme_jax.training.moran import moran_targets
-from rme_jax.units import Z90
+from rme_jax.units import RADIOUNET_THRESHOLD, Z90, Scale
 
 _TYPICAL_RMS = 0.02  # about 2 dB: a map with this error weighs the same in `balanced_mse` as in `mse`
 _LEAST_RMS = 0.005  # so that a map which is already right is not chased
@@ -32,6 +33,7 @@ class Truth:
     spec: ModelSpec
     target: Float[Array, "batch height width"]  # 0 where not counted
     counted: Bool[Array, "batch height width"]
+    walls: Bool[Array, "batch height width"] | None = None  # in or beside a building, with no level above the floor
 
     def error(self, predicted: Float[Array, "batch height width"]) -> Float[Array, "batch height width"]:
         # Mask before squaring: a NaN in an uncounted cell would otherwise reach the gradient.
@@ -50,6 +52,20 @@ def balanced_mse(prediction: Prediction, truth: Truth) -> Float[Array, "batch"]:
     """Each map's squared error over its own RMS error, so that noisy maps do not drown clean ones."""
     squared = mse(prediction, truth)
     return squared * _TYPICAL_RMS / jax.lax.stop_gradient(jnp.sqrt(squared + _LEAST_RMS**2))
+
+
+def radiounet_mse(prediction: Prediction, truth: Truth) -> Float[Array, "batch"]:
+    """The squared error on RadioUNet's scale, walls included. A level that is too weak keeps its gradient."""
+    known = truth.counted if truth.walls is None else truth.counted | truth.walls
+    weak = truth.target <= RADIOUNET_THRESHOLD
+    error = jnp.where(weak, jnp.maximum(prediction.final - RADIOUNET_THRESHOLD, 0), prediction.final - truth.target)
+    return jnp.mean(jnp.where(known, error / (1 - RADIOUNET_THRESHOLD), 0.0) ** 2, axis=(1, 2))
+
+
+def wall_entropy(prediction: Prediction, truth: Truth) -> Float[Array, "batch"] | None:
+    if prediction.wall is None or truth.walls is None:
+        return None
+    return optax.sigmoid_binary_cross_entropy(prediction.wall, truth.walls * 1.0).mean((1, 2))
 
 
 def dense_mse(prediction: Prediction, truth: Truth) -> Float[Array, "batch"]:
@@ -86,6 +102,8 @@ def moran_mse(prediction: Prediction, truth: Truth) -> Float[Array, "batch"] | N
 TERMS: dict[str, Callable[[Prediction, Truth], Array | None]] = {
     "mse": mse,
     "balanced_mse": balanced_mse,
+    "radiounet": radiounet_mse,
+    "walls": wall_entropy,
     "mae_regularization": dense_mse,
     "std": std_nll,
     "interval": interval,
@@ -109,8 +127,10 @@ class Loss:
     @classmethod
     def from_config(cls, spec: ModelSpec, section: Any) -> "Loss":
         weights = {name: section[name] for name in TERMS if section[name]}
-        if not {"mse", "balanced_mse"} & set(weights):
+        if not {"mse", "balanced_mse", "radiounet"} & set(weights):
             raise InputError("loss.mse and loss.balanced_mse are both 0, so nothing would train the map")
+        if "radiounet" in weights and (section.free_space_only or spec.scale != Scale()):
+            raise InputError("loss.radiounet needs loss.free_space_only=false, and the default db_min and db_max")
         if unknown := set(section.learned) - set(weights):
             raise InputError(f"loss.learned names {unknown.pop()}, but the terms in use are {', '.join(weights)}")
         return cls(spec, weights, section.free_space_only, section.learned)
@@ -126,7 +146,10 @@ class Loss:
         """
         countable = ~batch.observation.building | (not self.free_space_only)
         counted = countable & jnp.isfinite(batch.target)
-        truth = Truth(self.spec, jnp.where(counted, batch.target, 0.0), counted)
+        beside = jax.lax.reduce_window(
+            batch.observation.building, False, jax.lax.bitwise_or, (1, 3, 3), (1, 1, 1), "SAME"
+        )
+        truth = Truth(self.spec, jnp.where(counted, batch.target, 0.0), counted, beside & ~(batch.target > 1e-4))
         terms, total = {}, jnp.zeros(len(counted))
         for name, weight in self.weights.items():
             if (value := TERMS[name](prediction, truth)) is not None:

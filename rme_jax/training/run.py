@@ -30,7 +30,7 @@ _FREE = (
     "data.device_gb",
     "tracking.",
 )
-_PATHS = ("data.path", "data.val_path")
+_PATHS = ("data.path", "data.val_path", "data.more", "data.simulation.buildings")
 _MOST_NAMED = 6  # differences in one message
 
 _log = logging.getLogger(__name__)
@@ -123,11 +123,17 @@ def _check_same_run(
         for key, value in ({"model.name": config.model.name} | flatten(config)).items()
         if value != there.get(key) and not key.startswith(_FREE + _PATHS)
     ]
+    # A simulation is known by its settings: another device or version of JAX rounds its levels differently.
+    simulated = (
+        () if config.data.path or there["data.path"] else ("training", *["validation"] * (not config.data.val_path))
+    )
     differences = differences or [
-        f"the {part} maps differ (fingerprint {record['data'][part]} there and {digest} here)"
-        for part, digest in fingerprint().items()
-        if digest != record["data"][part]
+        f"the {part} maps differ (fingerprint {record['data'].get(part)} there and {fingerprint().get(part)} here)"
+        for part in record["data"] | fingerprint()
+        if fingerprint().get(part) != record["data"].get(part) and part not in simulated
     ]
+    if bool(there["data.simulation.buildings"]) != bool(config.data.simulation.buildings):
+        differences.append("only one of them simulates in real cities")
     if len(differences) > _MOST_NAMED:
         differences[_MOST_NAMED:] = [f"and {len(differences) - _MOST_NAMED} more"]
     if differences:

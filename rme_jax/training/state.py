@@ -37,6 +37,7 @@ def create_state(config: ConfigDict, spec: ModelSpec, source: TrainedModel | Non
     else:
         variables = jax.eval_shape(lambda: spec.initialize(init_key))
         given = _widened(source, spec, named_leaves(variables), config.lora.rank)
+        given = {name: array for name, array in given.items() if not (config.fresh_stage1 and ".stage1." in name)}
         if fresh := named_leaves(variables).keys() - given.keys():
             if config.lora.rank:
                 raise InputError(f"LoRA cannot train {min(fresh)}, which init_from lacks: set lora.rank to 0")

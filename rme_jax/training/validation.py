@@ -1,7 +1,5 @@
 """Scores on the validation maps, whose samples are the same at every step and in every run."""
 
-import dataclasses
-
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -25,7 +23,8 @@ class Validator:
         self.maps, self._all_cells = maps, not config.loss.free_space_only
         self._scale = spec.scale
         told = spec.transmitter_channel != "none" and config.train.known_transmitter_share == 1  # it knows no other way
-        observation = observe(maps if told else dataclasses.replace(maps, transmitter=None), self._scale)
+        empty = ~maps.arrays()["sampled"].any((1, 2))
+        observation = observe(maps.telling(empty | told, empty | (config.train.known_power_share == 1)), self._scale)
         size = -(-min(config.train.batch_size, len(maps)) // mesh.size) * mesh.size
         self._batches = [
             jax.tree.map(lambda x, rows=rows: distribute(x[rows], mesh, BATCH_AXIS), observation)
@@ -36,7 +35,7 @@ class Validator:
     def __call__(self, state: TrainState) -> tuple[dict[str, float], Output]:
         """The scores, named as in the metrics file, and the predictions."""
         predictions = [self._predict(state, batch) for batch in self._batches]
-        parts = [Output.from_unit(self._scale, p.final, p.dense, p.std, p.transmitter) for p in predictions]
+        parts = [Output.from_unit(self._scale, p.final, p.dense, p.std, p.transmitter, None) for p in predictions]
         output = Output.join(parts)[: len(self.maps)]
         summary = scores.summarize(scores.measure(output, self.maps, self._all_cells))
         return {f"val_{name}": value for name, value in summary.items()}, output

@@ -1,8 +1,9 @@
 import json
+import re
 
 import pytest
 
-from rme_jax.ablation.plan import Plan
+from rme_jax.ablation.plan import SCORES, Plan, row_folder, write_record
 from rme_jax.ablation.prepare import make_plan, row_config
 from rme_jax.ablation.rows import Row, all_rows, select
 from rme_jax.ablation.runner import run_row, run_rows
@@ -68,3 +69,18 @@ def test_a_failing_row_loses_no_other(overrides, tmp_path, caplog):
         "validation",
         *(f"validation-{counts}" for counts in ("3-41", "42-82", "83-123")),
     ]
+
+
+def test_seeds_repeat_each_row_and_give_paired_intervals(overrides, tmp_path):
+    plan = make_plan(tmp_path, "unet", [*overrides, "--config.data.val_share=0.5"], [], seeds=2)
+    first, second = (row.runs(2) for row in select(all_rows(), ["unet", "unet+other_seed"]))
+    assert [row_config(plan.settings, run).seed for run in first] == [0, 1]
+    for seed, run in enumerate([*first, *second]):
+        sums = {"squared": [(seed + 1) ** 2 * weight for weight in (1, 2, 3)], "cells": [2, 2, 2]}
+        tests = {"tests": [{"rmse_db": seed + 1}] * 4, "by_city": [sums] * 4}
+        assert "| unet+other_seed" not in write_table(tmp_path)
+        write_record(
+            row_folder(tmp_path, run.name) / SCORES, {"plan": plan.digest, "parameters": 0, "curve": [], **tests}
+        )
+    assert re.search(r"unet\+other_seed .* 3.54 ± \S+ \(\+1.95 ± ", write_table(tmp_path))
+    assert r"unet+other\_seed &" in (tmp_path / "table.tex").read_text()

@@ -75,3 +75,14 @@ def test_pre_sampled_maps_show_all_their_samples_unless_they_are_sparse(make_map
     assert np.isfinite(batch.target[:6]).all()
     assert set((sampled & maps.sampled)[6:].sum((1, 2))) == {14}
     np.testing.assert_array_equal(np.isfinite(batch.target[6:]), (maps.sampled & ~sampled)[6:])
+
+
+def test_only_a_map_that_knows_its_transmitter_and_power_goes_without_samples_and_is_told_both(make_maps):
+    maps = make_maps(400)
+    maps = dataclasses.replace(maps, power_db=np.float32(np.where(np.arange(400) % 2, np.nan, 7)))
+    drawing = Drawing(Sampling(0, 24, log_uniform=True), Scale(), tokens=24)
+    batch = jax.jit(drawing)(maps.arrays(), jax.random.split(jax.random.key(0), 400), jnp.ones(400, bool))
+    empty, told = ~batch.observation.samples.valid.any(1), batch.observation.sources
+    assert batch.valid.all() and 10 < empty.sum() < 45 and not empty[1::2].any()
+    np.testing.assert_array_equal(told.power_db[:, 0] == 7, empty)
+    np.testing.assert_array_equal(np.isfinite(told.position[:, 0, 0]), empty)

@@ -20,6 +20,7 @@ def test_every_array_survives_a_round_trip(tmp_path):
     [
         ({"buildings": FREE}, "no array named building"),
         ({"building": FREE, "Samples": FREE}, "rename it to sampled"),
+        ({"building": FREE, "frequency_mHz": 900}, "rename it to frequency_mhz"),
         ({"building": FREE, "format_version": 2}, "format version 2"),
         ({"building": FREE, "city": np.array([{}, {}])}, "plain arrays"),
         ({"building": ~FREE}, "map 0: no free cell"),

@@ -17,7 +17,7 @@ def test_counts_are_uniform_log_uniform_or_shares():
     assert (counts.min(), counts.max()) == (10, 400)
 
 
-@pytest.mark.parametrize("bad", [(0, 5), (6, 5), (1, 2, 0.1), (1, 2, None, 0.1), (1, 2, 0.2, 0.1), (1, 2, 0.1, 2.0)])
+@pytest.mark.parametrize("bad", [(-1, 5), (6, 5), (1, 2, 0.1), (1, 2, None, 0.1), (1, 2, 0.2, 0.1), (1, 2, 0.1, 2.0)])
 def test_bad_ranges_are_refused(bad):
     with pytest.raises(InputError, match="need"):
         Sampling(*bad)

@@ -14,9 +14,7 @@ def test_a_model_is_not_scored_on_the_maps_that_it_simulated_for_training(tiny_r
     simulation = Simulation(32, 24, 40, cell_m=2.0, scenario="mixed")
     data = {"path": "", "val_path": "", "val_share": 0.25, "simulation": dataclasses.asdict(simulation)}
     train, held_out = split_by_city(run_simulation(simulation), 0.25)
-    trained = dataclasses.replace(
-        rme_jax.load(tiny_run).trained, trained_on=[leaks.describe_training_maps(data, train)]
-    )
+    trained = dataclasses.replace(rme_jax.load(tiny_run).trained, trained_on=leaks.describe_training_maps(data, train))
     with pytest.raises(InputError, match="mine trained on map 0, which is simulated with seed 0"):
         leaks.refuse_own_simulation("mine", trained, train.read(np.arange(11, 14)))
 

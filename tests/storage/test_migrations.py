@@ -8,6 +8,7 @@ import pytest
 import rme_jax
 from rme_jax import config
 from rme_jax.nets import STAGE1, ModelSpec
+from rme_jax.propagation.constants import released_stage
 from rme_jax.storage import migrations, shipped
 from rme_jax.storage.saved import load_trained
 from rme_jax.storage.weights import save_weights
@@ -16,8 +17,9 @@ from rme_jax.training.loop import train_and_evaluate
 STORED = Path(__file__).parents[1] / "stored" / "1"
 
 
-@pytest.mark.parametrize("name", config.preset_names())
-def test_format_1_of_every_preset_becomes_the_model_that_it_was(name):
+@pytest.mark.parametrize("name", [name for name in config.preset_names() if not name.startswith(("walls", "radio"))])
+def test_format_1_of_every_preset_becomes_the_model_that_it_was(name, monkeypatch):
+    monkeypatch.setitem(STAGE1, "propagation", STAGE1["propagation"].changed(released_stage(1)))
     settings = config.preset(name)
     spec, record = config.model_spec(settings), json.loads((STORED / "run" / "run.json").read_text())
     record["model"] |= settings.model.to_dict() | {"head": spec.stage2.settings["head"], "map_shape": [64, 64]}

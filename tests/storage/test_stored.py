@@ -9,6 +9,7 @@ import pytest
 import rme_jax
 from rme_jax.config import preset, update
 from rme_jax.data.maps_file import load_maps
+from rme_jax.data.sources import open_maps
 from rme_jax.storage.metrics import read_metrics
 from rme_jax.training.loop import train_and_evaluate
 
@@ -61,10 +62,17 @@ def test_a_run_resumes_with_the_command_that_began_it_and_learns_on(stored, run,
 
 
 def test_the_propagation_stage_gives_trained_weights_the_input_they_know(stored):
-    """Runs do not store its constants or channels. `pretrained` reads them all, so a change shows in its map."""
+    """`pretrained-1` reads all its constants and channels, so a change in their meaning shows in its map."""
     maps = load_maps("street.npz")
-    out = rme_jax.load().predict(maps.db, maps.sampled, maps.building)
+    out = rme_jax.load("pretrained-1").predict(maps.db, maps.sampled, maps.building)
     assert np.nanmean(np.abs(out.db - stored["pretrained"])) < 0.02
+
+
+def test_a_prepared_dataset_opens_as_it_was_and_says_what_is_wrong_with_it(stored, caplog):
+    maps = open_maps("dataset").read(np.arange(2))
+    np.testing.assert_array_equal(maps.db, stored["dataset"])
+    assert maps.power_db is maps.fine_building is None
+    assert "prepare it again" in caplog.text
 
 
 def test_a_kept_positioning_fit_places_scans_where_it_did(stored):

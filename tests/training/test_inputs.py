@@ -1,5 +1,6 @@
 """Layers and the transmitter, from a maps file to the model."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -8,9 +9,12 @@ import pytest
 import rme_jax
 from rme_jax import InputError
 from rme_jax.data.maps_file import load_maps, save_maps
+from rme_jax.data.sampling import Sampling
 from rme_jax.evaluation import evaluate, format_table
 from rme_jax.storage.metrics import read_metrics
+from rme_jax.training.datasets import open_datasets
 from rme_jax.training.loop import train_and_evaluate
+from rme_jax.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -83,6 +87,11 @@ def test_training_refuses_inputs_that_the_maps_lack(tiny_config, tiny_run, hilly
     save_maps(tmp_path / "bare.npz", dataclasses.replace(make_maps(), transmitter=None))
     for changes, message in [
         ({"train.known_transmitter_share": 0.5, "data.path": tmp_path / "bare.npz"}, "do not say where"),
+        ({"train.known_power_share": 0.5}, "have no power_db"),
+        ({"train.fine_building": True}, "no finer mask"),
+        ({"train.min_samples": 0, "model.name": "mae_unet"}, "mae_unet needs samples"),
+        ({"train.min_samples": 0, "data.path": tmp_path / "bare.npz"}, "need a transmitter"),
+        ({"fresh_stage1": True}, "needs init_from"),
         ({"model.layers": "height"}, "complete.npz: the model reads the layer 'height'"),
         ({"model.layers": "db"}, "cannot be named db"),
         ({"model.layers": "height", "data.path": ""}, "simulated maps have no layers"),
@@ -90,3 +99,30 @@ def test_training_refuses_inputs_that_the_maps_lack(tiny_config, tiny_run, hilly
     ]:
         with pytest.raises(InputError, match=message):
             train_and_evaluate(tiny_config(changes), tmp_path / "run")
+
+
+def test_a_unet_learns_maps_without_samples_and_others_refuse_them(tiny_config, tiny_run, make_maps, tmp_path):
+    save_maps(tmp_path / "maps.npz", make_maps(48))
+    settings = {"train.min_samples": 0, "train.max_samples": 0, "data.path": tmp_path / "maps.npz"}
+    steps = {f"train.{key}": 300 for key in ("steps", "eval_every", "log_every")}
+    model, maps = rme_jax.load(train_and_evaluate(tiny_config(settings | steps), tmp_path / "run")), make_maps(seed=3)
+    (result,) = evaluate(model, maps, sampling=Sampling(0, 0), known_transmitter=True)
+    assert result.scores["rmse_db"] < 0.5 * maps.db[~maps.building].std()
+    for other, told, message in [(model, False, "needs transmitter="), (tiny_run, True, "model needs some")]:
+        with pytest.raises(InputError, match=f"map 0: there are no samples.*{message}"):
+            evaluate(other, maps, sampling=Sampling(0, 0), known_transmitter=told)
+
+
+def test_further_sets_take_turns_by_their_cells_without_the_validation_cities(tiny_config, make_maps, tmp_path):
+    save_maps(tmp_path / "Wide.npz", make_maps(12, (16, 48), seed=5))
+    config = tiny_config({"data.more": str(tmp_path / "Wide.npz"), "train.steps": 100, "train.batch_size": 6})
+    data = open_datasets(config)
+    assert len(data.more[0]) == 10 and not set(data.more[0].city) & set(data.validation.city)
+    with contextlib.closing(Trainer.create(config, data)) as trainer:
+        calls = list(trainer.calls())
+        assert [span.start for _, span, _ in calls] == list(range(100))
+        wide = [work for _, _, work in calls if work.maps["db"].shape[-1] == 48]
+        assert 73 <= len(wide) <= 77 and wide[0].valid.sum() == 2
+        for train_step, _, work in calls[:4]:
+            trainer.state, metrics = train_step(trainer.state, work)
+            assert np.isfinite(metrics["loss"]).all()

@@ -66,11 +66,14 @@ def _lot(position_m: Array, lot_m: Array, lots: Array, street_m: Array) -> tuple
 
 
 def city(
-    seed: UInt32[Array, ""], shape: tuple[int, ...], pixel_m: Number
+    seed: UInt32[Array, ""], shape: tuple[int, ...], pixel_m: Number, offset: tuple[float, ...] = (0.0, 0.0)
 ) -> tuple[Float[Array, "height width"], Float[Array, "height width"]]:
-    """Roof heights in metres, 0 on open ground, and a uniform number for each building to pick some by."""
+    """Roof heights in metres, 0 on open ground, and a uniform number for each building to pick some by.
+
+    Each pixel is looked up `offset` rows and columns from its centre.
+    """
     whole = _dice(seed, jnp.array(-1))
-    rows, columns = grid(shape)
+    rows, columns = grid(shape) + jnp.array(offset)[:, None, None]
     row_m, column_m = _rotate(rows * pixel_m, columns * pixel_m, whole(-1, 1))
     district, u, v, border_m = _district(seed, row_m + whole(0, _DISTRICT_M), column_m + whole(0, _DISTRICT_M))
 

@@ -8,6 +8,7 @@ import contextlib
 import glob
 import itertools
 import json
+import logging
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,8 @@ from rme_jax.data.tfds_builder import MIGRATIONS, ArrayRecordReader, Example
 from rme_jax.errors import InputError
 from rme_jax.files import migrate
 
+_log = logging.getLogger(__name__)
+
 
 def dataset_splits(folder: Path) -> dict[str, list[int]]:
     """The number of maps in each shard of each split that has any."""
@@ -32,14 +35,21 @@ def dataset_splits(folder: Path) -> dict[str, list[int]]:
     return {split: shards for split, shards in lengths.items() if sum(shards)}
 
 
-def open_dataset(folder: Path, split: str, layers: Sequence[str] = ()) -> RecordMaps:
+def open_dataset(folder: Path, split: str, layers: Sequence[str] = (), fine_building: bool = True) -> RecordMaps:
     """One split, left on disk."""
     lengths = dataset_splits(folder)[split]
-    shards = _Shards(folder, split, lengths, layers)
+    fields = [name for name in FIELDS if fine_building or name != "fine_building"]
+    shards = _Shards(folder, split, lengths, fields, layers)
     if (folder / "metadata.json").exists():
         with _described(folder / "metadata.json") as metadata:
             if (version := metadata.get("rme_format_version")) is not None:
-                return RecordMaps(shards.read, Index(**migrate(metadata, version, MIGRATIONS)["splits"][split]))
+                metadata = migrate(metadata, version, MIGRATIONS)
+                if metadata.get("has_wall_pixels"):
+                    _log.warning(
+                        "%s counts black wall pixels as levels, which inflates errors: prepare it again", folder
+                    )
+                index = Index(**metadata["splits"][split])
+                return RecordMaps(shards.read, index._replace(fields=[name for name in index.fields if name in fields]))
     return scan_records(shards.read, [f"{folder}, {split} map {index}" for index in range(sum(lengths))])
 
 
@@ -56,7 +66,7 @@ def _described(path: Path) -> Iterator[Any]:
 class _Shards:
     """Random access to the records of a split."""
 
-    def __init__(self, folder: Path, split: str, lengths: list[int], layers: Sequence[str]) -> None:
+    def __init__(self, folder: Path, split: str, lengths: list[int], fields: list[str], layers: Sequence[str]) -> None:
         self._paths = sorted(folder.absolute().glob(f"*-{glob.escape(split)}.array_record-*-of-{len(lengths):05}"))
         if len(self._paths) != len(lengths):
             raise InputError(f"{folder} has only {len(self._paths)} of the {len(lengths)} files of its {split} split")
@@ -68,7 +78,7 @@ class _Shards:
             if not {"db", "building"} <= features.keys():
                 raise InputError(f"it needs features named db and building, but has {', '.join(features)}")
             require_layers(layers, features)
-            self._layouts = {name: _layout(features[name]) for name in (*FIELDS, *layers) if name in features}
+            self._layouts = {name: _layout(features[name]) for name in (*fields, *layers) if name in features}
 
     def read(self, index: int) -> Record:
         shard = bisect.bisect_right(self._starts, index) - 1

@@ -21,18 +21,22 @@ def split_names(path: StrPath) -> tuple[str, ...]:
 
 
 def open_maps(
-    path: StrPath, split: str | None = None, db_range: tuple[float, float] = DB_RANGE, layers: Sequence[str] = ()
+    path: StrPath,
+    split: str | None = None,
+    db_range: tuple[float, float] = DB_RANGE,
+    layers: Sequence[str] = (),
+    fine_building: bool = True,
 ) -> MapSource:
     """The maps of a maps file, a folder of pickles, or a dataset's `split` (by default `test`, or its only one).
 
     Pickles do not record their unit: `db_range` is what their 0 and 1 stand for. `layers` are the further arrays
-    to read, such as "height".
+    to read, such as "height". Without `fine_building` the finer mask, which is large, is left out.
     """
     path = Path(path).expanduser()
     if folder := _dataset_folder(path):
         from rme_jax.data.sources.dataset import open_dataset  # imports TFDS
 
-        return open_dataset(folder, _choose_split(folder, split), layers)
+        return open_dataset(folder, _choose_split(folder, split), layers, fine_building)
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     if path.suffix.lower() == ".zip" or (path / "gain").is_dir():
@@ -40,7 +44,8 @@ def open_maps(
     if split is not None:
         raise InputError(f"{path} has no split {split!r}: only datasets have splits")
     if not path.is_dir() and path.suffix.lower() not in SUFFIXES:
-        return load_maps(path, layers)
+        maps = load_maps(path, layers)
+        return maps if fine_building else maps.without("fine_building")
     if paths := pickle_paths(path) if path.is_dir() else [path]:
         require_layers(layers, ())
         return open_pickles(paths, db_range)

@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Bool, Float, UInt8
 from PIL import Image
+from scipy import ndimage
 
 from rme_jax.data.maps import DB_RANGE, Maps
-from rme_jax.data.sources.reduce import reduce_maps
+from rme_jax.data.reduce import reduce_maps
 from rme_jax.errors import InputError
+from rme_jax.propagation.path_loss import REFERENCE_MHZ
 
 PIXELS = 256  # on each side, 1 m each
 SIZES = (32, 64, 128, 256)
@@ -61,10 +63,13 @@ class Archive:
     root: str
     read: Callable[[str], File]
 
+    def buildings(self, city: int) -> File:
+        return self.read(_buildings_name(self.root, city))
+
     def files(self, city: int) -> CityFiles:
         return CityFiles(
             city,
-            self.read(_buildings_name(self.root, city)),
+            self.buildings(city),
             None if city in self.without_antennas else self.read(_antennas_name(self.root, city)),
             {number: self.read(name) for number, name in sorted(self.cities[city].items())},
         )
@@ -91,22 +96,34 @@ def open_archive(path: Path, simulation: str) -> Iterator[Archive]:
 
 
 def decode_city(files: CityFiles, size: int) -> Maps:
-    """The city's maps on `size` by `size` cells, in the order of `files.gains`."""
-    building = _grey(files.buildings) > 127
+    """The city's maps on `size` by `size` cells, in the order of `files.gains`.
+
+    The gains' grid lies half a pixel off the building image's, so some free pixels beside a building are black because
+    the simulation had its wall there. They have no level.
+    """
+    building = decode_buildings(files.buildings)
     if building.all():
         raise InputError(f"{files.buildings.name}: the whole map is one building")
     count = len(files.gains)
     db = np.empty((count, PIXELS, PIXELS), np.float32)
-    for level, file in zip(db, files.gains.values(), strict=True):
-        _DB_OF_GREY.take(_grey(file), out=level, mode="clip")
+    beside = np.flatnonzero(ndimage.binary_dilation(building, np.ones((3, 3))) & ~building)
+    for level, grey in zip(db, map(_grey, files.gains.values()), strict=True):
+        _DB_OF_GREY.take(grey, out=level, mode="clip")
+        level.flat[beside[grey.flat[beside] == 0]] = np.nan
     maps = Maps(
         db=db,
         building=np.broadcast_to(building, db.shape),
         cell_m=np.ones(count, np.float32),
         city=np.full(count, files.city),
         transmitter=_transmitters(files.antennas, list(files.gains)),
+        power_db=np.zeros(count, np.float32),
+        frequency_mhz=np.full(count, REFERENCE_MHZ, np.float32),
     )
     return reduce_maps(maps, PIXELS // size)
+
+
+def decode_buildings(file: File) -> Bool[np.ndarray, "rows columns"]:
+    return _grey(file) > 127
 
 
 def _buildings_name(root: str, city: int) -> str:

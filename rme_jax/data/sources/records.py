@@ -1,5 +1,6 @@
 """Maps that stay on disk, one record each, and are read a batch at a time."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from rme_jax.errors import InputError
 
 Record = dict[str, Any]  # one map's arrays, named as in a maps file
 _SCAN_MAPS = 64
+_MASKS = ("building", "sampled", "fine_building")
 
 
 class Index(NamedTuple):
@@ -36,13 +38,7 @@ class RecordMaps:
         return len(self.city)
 
     def read(self, indices: Int[np.ndarray, "chosen"]) -> Maps:
-        shapes = {"cell_m": (), "transmitter": (2,)}
-        arrays = {
-            name: np.empty(
-                (len(indices), *shapes.get(name, self.shape)), bool if name in ("building", "sampled") else np.float32
-            )
-            for name in self._index.fields
-        }
+        arrays = {name: np.empty((len(indices), *like.shape), like.dtype) for name, like in self._first.items()}
         for row, index in enumerate(indices.tolist()):
             record = self._read_record(index)
             for name, array in arrays.items():
@@ -50,6 +46,11 @@ class RecordMaps:
         for levels in (arrays[name] for name in ("db", "measured") if name in arrays):
             levels[np.isinf(levels)] = np.nan  # as in a maps file; the checks allow it only inside buildings
         return Maps.of({**arrays, "city": self.city[indices]})
+
+    @functools.cached_property
+    def _first(self) -> Record:
+        record = self._read_record(0)
+        return {name: np.asarray(record[name], bool if name in _MASKS else np.float32) for name in self._index.fields}
 
     def fingerprint(self) -> str:
         return self._index.digest
@@ -72,6 +73,8 @@ def scan_records(read_record: Callable[[int], Record], names: Sequence[str]) -> 
             arrays: dict[str, Any] = {key: [record[key] for record in records] for key in records[0]}
             layers = {key: arrays.pop(key) for key in records[0] if key not in FIELDS}
             maps = checked_maps(**arrays, layers=layers, names=chunk)
+            if np.shape(records[0]["building"]) != shape:
+                raise InputError(f"{names[0]}: building must be shaped like db; name a finer mask fine_building")
             for record, mask in zip(records, maps.building, strict=True):
                 key = str(record["city"]) if "city" in record else hashlib.sha256(np.packbits(mask).data).digest()
                 city.append(cities.setdefault(key, len(cities)))

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from rme_jax import kriging
+from rme_jax.data.reduce import reduce_mask
 from rme_jax.survey.fit.field import Field
 from rme_jax.survey.grid import Buildings, Grid, bounds_of
 from rme_jax.survey.places import means
@@ -106,6 +107,10 @@ class GridModel:
         if building.all() or not (asked or walls_explain(grid, building, xy[heard], db[heard]) > _EXPLAINED):
             return field
 
+        if self.buildings is not None and "fine_building" in getattr(self._model, "reads", ()):
+            factor = 4 if grid.shape[0] <= 128 else 2
+            side = grid.shape[0] * factor
+            building = self.buildings.mask(Grid(grid.west, grid.north, grid.cell_m / factor, (side, side)))
         ask = functools.partial(self._ask, grid, building, mast)
         fold = np.full(len(db), -1)
         fold[heard] = np.random.default_rng(0).permutation(len(heard)) % _FOLDS
@@ -124,9 +129,11 @@ class GridModel:
     def _ask(
         self, grid: Grid, building: np.ndarray, mast: np.ndarray | None, xy: np.ndarray, db: np.ndarray
     ) -> Opinion:
+        """`building` may be finer than the grid."""
         from scipy import ndimage
 
-        depth, nearest = ndimage.distance_transform_edt(building, return_indices=True)
+        built = reduce_mask(building[None], len(building) // grid.shape[0])[0]
+        depth, nearest = ndimage.distance_transform_edt(built, return_indices=True)
         outdoors, cells = np.ravel_multi_index(tuple(nearest), grid.shape), grid.cells(xy)
         shallow = np.flatnonzero(depth[cells] <= max(DRIFT_M / grid.cell_m + 0.5, depth[cells].min()))
         shown = shallow[kriging.subsets(xy[shallow], _SHOWN * 5 // 8, 1, xy[db.argmax()])[0]]

@@ -83,3 +83,20 @@ def test_a_cache_that_cannot_be_written_loses_no_maps(mixed, tmp_path, monkeypat
     monkeypatch.setenv("RME_CACHE", str(tmp_path / "file"))
     np.testing.assert_array_equal(simulate(dataclasses.replace(MIXED, maps=9)).db, mixed.db[:9])
     assert "not cached" in caplog.text
+
+
+def test_broad_maps_lie_in_the_real_city_and_record_their_transmitters(tmp_path):
+    building = np.zeros((1, 256, 256), bool)
+    building[0, 100:120, 110:150] = True
+    np.savez(tmp_path / "cities.npz", city=[159], building=np.packbits(building, axis=-1))
+    settings = {"scenario": "broad", "buildings": str(tmp_path / "cities.npz"), "fine_building": True}
+    maps = run_simulation(Simulation(240, 32, 32, 2.0, **settings))
+    street = maps.read(np.flatnonzero(np.isfinite(maps.power_db[:, 0])))
+    assert 120 < len(street) < 220 and set(maps.city) == {159}
+    assert (street.fine_building == building[:, 96:160, 96:160]).all()
+    np.testing.assert_array_equal(np.isfinite(street.power_db), np.isfinite(street.transmitter[..., 0]))
+    assert set(np.isfinite(street.power_db).sum(1)) == {1, 2, 3}
+    # Beside each transmitter, the level is at least its own in free space.
+    for db, places, powers in zip(street.db, street.transmitter, street.power_db, strict=True):
+        for place, power in zip(places[np.isfinite(powers)], powers, strict=False):
+            assert not db[*place.round().astype(int).clip(0, 31)] < power - 47.87 - 25 * np.log10(3)

@@ -57,7 +57,7 @@ def test_a_module_named_by_a_dataset_is_not_imported(dataset):
         ("*-test.*", lambda content: content[:1000], "test.array_record.* is truncated"),
         ("*-test.*", lambda content: content[:500] + bytes(8) + content[508:], "test.array_record.* is corrupt"),
         ("dataset_info.json", lambda content: content[:50], "dataset_info.json is missing, truncated"),
-        ("metadata.json", lambda content: content.replace(b'version": 1', b'version": 2'), "format version 2"),
+        ("metadata.json", lambda content: content.replace(b'version": 2', b'version": 3'), "format version 3"),
     ],
 )
 def test_damage_is_named(dataset, pattern, damage, message):

@@ -9,6 +9,7 @@ from PIL import Image
 
 from rme_jax.cli.main import main
 from rme_jax.data import tfds_builder
+from rme_jax.data.simulator.real_cities import open_cities
 from rme_jax.data.sources import open_maps, split_names
 from rme_jax.data.sources.prepare import prepare
 from rme_jax.data.sources.radiomapseer import split_of_cities
@@ -127,3 +128,31 @@ def test_the_split_is_radiounets():
     firsts = [(159, "train"), (124, "validation"), (419, "test")]
     assert [cities[index] for index in (0, 501, 601)] == firsts
     assert [cities[index][1] for index in (500, 600, 699)] == ["train", "validation", "test"]
+
+
+def test_black_pixels_beside_a_building_have_no_level_and_those_in_the_open_do(radiomapseer, tmp_path):
+    building, grey = np.zeros((256, 256), np.uint8), np.full((256, 256), 102, np.uint8)
+    building[8:16, 8:16], grey[7:16, 8:17], grey[100:104, 100:104] = 255, 0, 0
+    Image.fromarray(building).save(radiomapseer / "png/buildings_complete/419.png")
+    Image.fromarray(grey).save(radiomapseer / "gain/DPM/419_0.png")
+    for size in (256, 64):
+        prepare(radiomapseer, tmp_path / str(size), RadioMapSeerConfig(size=size))
+    pixels, cells = (read_all(tmp_path / str(size)).read(np.arange(1)) for size in (256, 64))
+    assert np.isnan(pixels.db).sum() == 17
+    assert np.unique(cells.db[~cells.building].round(2)).tolist() == pytest.approx([-147, -107.34])
+    assert (cells.db[~cells.building] < -108).sum() == 1
+    np.testing.assert_array_equal(cells.fine_building, pixels.building)
+    assert (cells.power_db.tolist(), cells.frequency_mhz.tolist()) == ([0], [5900])
+    assert open_maps(tmp_path / "64", fine_building=False).read(np.arange(1)).fine_building is None
+
+
+def test_real_cities_come_from_the_training_split_alone(radiomapseer, tmp_path):
+    cities = open_cities(str(radiomapseer), ())
+    assert cities.city.tolist() == [159, 501]
+    np.savez(tmp_path / "cities.npz", city=[501, 419], building=np.packbits(cities.building[::-1], axis=-1))
+    packed = open_cities(str(tmp_path / "cities.npz"), ())
+    assert packed.digest == open_cities(str(radiomapseer), (159,)).digest
+    np.testing.assert_array_equal(packed.mask(0, 0, (256, 256), 1.0), cities.building[1])
+    np.testing.assert_array_equal(packed.mask(0, 0, (256, 512), 1.0)[:, 128:384], cities.building[1])
+    with pytest.raises(InputError, match="no city"):
+        open_cities(str(radiomapseer), (159, 501))

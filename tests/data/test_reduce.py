@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rme_jax.data.checks import checked_maps
-from rme_jax.data.sources.reduce import reduce_maps
+from rme_jax.data.reduce import reduce_maps
 
 
 @pytest.mark.parametrize("factor", [2, 3, 4])

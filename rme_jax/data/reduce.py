@@ -11,7 +11,7 @@ def reduce_maps(maps: Maps, factor: int) -> Maps:
     """Merge squares of `factor` by `factor` pixels into cells.
 
     A cell is free when at least half of its pixels are, and its value is the mean in dB of its free pixels (of its
-    building pixels, in a building). Unknown pixels stay out of the mean.
+    building pixels, in a building). Unknown pixels stay out of the mean. The pixels become `fine_building`.
     """
     if factor < 1 or any(side % factor for side in maps.shape):
         raise InputError(f"maps of shape {maps.shape} cannot be reduced by a factor of {factor}")
@@ -19,7 +19,7 @@ def reduce_maps(maps: Maps, factor: int) -> Maps:
         return maps
     if maps.sampled is not None:
         raise InputError("pre-sampled maps cannot be reduced: reduce the complete maps, then sample them")
-    building = 2 * _block_sums(maps.building, factor) > factor**2
+    building = reduce_mask(maps.building, factor)
     return Maps(
         db=_block_means(maps.db, maps.building, building, factor),
         building=building,
@@ -29,7 +29,17 @@ def reduce_maps(maps: Maps, factor: int) -> Maps:
         # Cell centres are whole numbers, so the map's edge lies at -0.5 on both grids.
         transmitter=None if maps.transmitter is None else (maps.transmitter + 0.5) / factor - 0.5,
         layers={name: _block_means(grid, maps.building, building, factor) for name, grid in maps.layers.items()},
+        power_db=maps.power_db,
+        frequency_mhz=maps.frequency_mhz,
+        fine_building=maps.building if maps.fine_building is None else maps.fine_building,
     )
+
+
+def reduce_mask(
+    building: Bool[np.ndarray, "maps rows columns"], factor: int, share: float | None = None
+) -> Bool[np.ndarray, "maps height width"]:
+    """The cells that have at least this `share` of their pixels in buildings, by default more than half."""
+    return _block_sums(building, factor) >= (factor**2 // 2 + 1 if share is None else share * factor**2)
 
 
 def _block_sums(pixels: Shaped[np.ndarray, "*maps rows columns"], factor: int) -> Float[np.ndarray, "*maps _ _"]:
