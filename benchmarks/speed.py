@@ -10,7 +10,8 @@ counting. A row is WORK:MODEL[:batch=N][:side=N][:samples=LOW-HIGH], or one of t
     latency   one pre-sampled map on one core
     restart   a whole run of eval.py that finds its compiled code on disk (ms a run)
 
-Times are milliseconds a map. Peak memory is the whole process's on a CPU, and the allocator's on a GPU. Start-up runs
+Times are milliseconds a map. A ratio is against the original's best time in the same precision: for bfloat16, under
+autocast. Peak memory is the whole process's on a CPU, and the allocator's on a GPU. Start-up runs
 from building the model to its first result, and is nearly all compilation. Runs on Linux.
 """
 
@@ -25,7 +26,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed_jobs import COMPILED, ORIGINAL, serve
+from benchmarks.speed_jobs import AUTOCAST, COMPILED, ORIGINAL, serve
 from benchmarks.speed_rows import GROUPS, Row
 
 _ROUND_LIMIT_S = 600
@@ -64,22 +65,20 @@ class Contender:
             self._pipe.send(False)
 
 
-def format_row(row: Row, results: dict[str, dict[str, Any]], columns: list[str]) -> str:
+def format_row(row: Row, results: dict[str, dict[str, Any]], columns: list[str], rivals: dict[str, list[str]]) -> str:
     """A line of a Markdown table."""
 
     def each(key: str, style: str) -> list[str]:
         return [format(results[name][key], style) if key in results.get(name, {}) else "-" for name in columns]
 
-    ratios = [
-        f"{results[theirs]['ms'] / results[dtype]['ms']:.2f}"
-        if "ms" in results.get(theirs, {}) and "ms" in results[dtype]
-        else "-"
-        for theirs, dtype in pairs(columns)
-    ]
+    def ratio(dtype: str) -> str:
+        times = [results[name]["ms"] for name in rivals[dtype] if "ms" in results.get(name, {})]
+        return f"{min(times) / results[dtype]['ms']:.2f}" if times and "ms" in results[dtype] else "-"
+
     cells = [
         row.name,
         *each("ms", ".5g"),
-        *ratios,
+        *map(ratio, rivals),
         " / ".join(each("peak_mb", ".0f")),
         " / ".join(each("start_s", ".1f")),
     ]
@@ -87,10 +86,11 @@ def format_row(row: Row, results: dict[str, dict[str, Any]], columns: list[str])
     return f"| {' | '.join(cells)} |{''.join(failures)}"
 
 
-def pairs(columns: list[str]) -> list[tuple[str, str]]:
-    """Each of the original's columns with each of ours."""
-    theirs = [name for name in columns if name in (ORIGINAL, COMPILED)]
-    return [(name, dtype) for name in theirs for dtype in columns if dtype not in theirs]
+def rivals_of(flags: argparse.Namespace) -> dict[str, list[str]]:
+    """For each of our precisions, the original's contenders that compute in it."""
+    rivals = {dtype: [ORIGINAL if dtype == "float32" else AUTOCAST] for dtype in flags.dtype}
+    rivals[flags.dtype[-1]] += [COMPILED] * flags.compile
+    return rivals if flags.original else {}
 
 
 def parse_flags() -> argparse.Namespace:
@@ -98,8 +98,8 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--original", type=Path, help="its checkout; without one, only rme_jax is timed")
     parser.add_argument("--device", choices=("cpu", "gpu"), default="gpu" if shutil.which("nvidia-smi") else "cpu")
     parser.add_argument("--rows", nargs="+", help="default: the group named like the device")
-    parser.add_argument("--dtype", nargs="+", choices=("float32", "bfloat16"), default=["float32"], help="ours")
-    parser.add_argument("--compile", action="store_true", help="add the original under torch.compile")
+    parser.add_argument("--dtype", nargs="+", choices=("float32", "bfloat16"), default=["float32"])
+    parser.add_argument("--compile", action="store_true", help="add torch.compile, in the last --dtype")
     parser.add_argument("--data", help="a maps file to time on, instead of made-up maps")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.0, help="the shortest round")
@@ -118,8 +118,9 @@ def parse_flags() -> argparse.Namespace:
 
 def main() -> None:
     flags = parse_flags()
-    columns = ([ORIGINAL, COMPILED][: 1 + flags.compile] if flags.original else []) + flags.dtype
-    ratios = (f"{dtype} / {theirs} speed" for theirs, dtype in pairs(columns))
+    rivals = rivals_of(flags)
+    columns = [name for names in rivals.values() for name in names] + flags.dtype
+    ratios = (f"times as fast in {dtype}" for dtype in rivals)
     headings = ["row", *(f"{name} ms" for name in columns), *ratios, "peak MB", "start-up s"]
     print(f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
     report = {"format_version": 1, "device": flags.device, "cores": len(os.sched_getaffinity(0)), "rows": {}}
@@ -141,7 +142,7 @@ def main() -> None:
                     for contender in list(contenders.values()) * flags.rounds:
                         contender.time_round()
                     report["rows"][row.name] = {name: contender.results for name, contender in contenders.items()}
-                    print(format_row(row, report["rows"][row.name], columns), flush=True)
+                    print(format_row(row, report["rows"][row.name], columns, rivals), flush=True)
                     if flags.json:
                         flags.json.write_text(json.dumps(report, indent=2) + "\n")
                 for contender in everyone:

@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.speed_rows import Row
 
-ORIGINAL, COMPILED = "original", "torch.compile"
+ORIGINAL, AUTOCAST, COMPILED = THEIRS = "original", "autocast", "torch.compile"
 _METHODS = ("nearest", "linear", "cubic")
 
 
@@ -92,7 +92,7 @@ def ours(row: Row, maps: dict[str, np.ndarray], dtype: str, scratch: Path) -> Jo
     return Job(lambda: subprocess.run(command, env=environment, check=True, capture_output=True), 1)
 
 
-def original(row: Row, maps: dict[str, np.ndarray], checkout: Path, compiled: bool) -> Job:
+def original(row: Row, maps: dict[str, np.ndarray], checkout: Path, dtype: str, compiled: bool) -> Job:
     """Through its `step` and `forward`, with its batch already on the device, and in training the mean sample count."""
     import torch
 
@@ -105,6 +105,10 @@ def original(row: Row, maps: dict[str, np.ndarray], checkout: Path, compiled: bo
     model_class = next(value for key, value in classes.items() if key.lower() == name)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = model_class(name, img_size=row.side).to(device)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True  # as XLA does on a GPU
+    if dtype == "bfloat16":
+        forward = torch.autocast(device, torch.bfloat16)(model.forward)
+        model.forward = lambda *args, **kwargs: tuple(x.float() for x in forward(*args, **kwargs))
     if compiled:  # its networks; its sampling and its calls of SciPy cannot be traced
         for network in model.children():
             network.compile()
@@ -150,13 +154,14 @@ def serve(pipe: Connection, row: Row, contender: str, flags: argparse.Namespace,
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         os.environ["OMP_NUM_THREADS"] = "1"
     try:
-        maps, theirs = row.maps(flags.data), contender in (ORIGINAL, COMPILED)
+        maps, theirs = row.maps(flags.data), contender in THEIRS
         library = importlib.import_module("torch" if theirs else "jax")
         started = time.perf_counter()
+        dtype = {ORIGINAL: "float32", AUTOCAST: "bfloat16", COMPILED: flags.dtype[-1]}.get(contender, contender)
         job = (
-            original(row, maps, flags.original, contender == COMPILED)
+            original(row, maps, flags.original, dtype, contender == COMPILED)
             if theirs
-            else ours(row, maps, contender, scratch)
+            else ours(row, maps, dtype, scratch)
         )
         job.wait(job.call())
         results = {"version": library.__version__, "start_s": time.perf_counter() - started}
