@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from rme_jax.nets.registry import STAGE1, require, stored
-from rme_jax.nets.stages import Estimate, Stage1Traits
+from rme_jax.nets.stages import AHEAD, Estimate, Stage1Traits
 from rme_jax.ops.chunks import map_with_branches
 from rme_jax.propagation import candidates, inference
 from rme_jax.propagation.constants import Constants, released_stage
@@ -38,7 +38,9 @@ class Propagation(nn.Module):
     def traits(self) -> Stage1Traits:
         later = "ensemble" in self.constants
         reads = ("cell_m", "transmitter", *_OPTIONAL * later)
-        return Stage1Traits(self.channels, reads, gives_std=True, cheap_padding=True, least_samples=int(not later))
+        return Stage1Traits(
+            self.channels, reads, gives_std=True, cheap_padding=True, works_ahead=True, least_samples=int(not later)
+        )
 
     def check(self) -> None:
         Constants.of(self.constants)
@@ -52,7 +54,11 @@ class Propagation(nn.Module):
         if self.is_initializing():  # there are no weights to find, and tracing the physics takes seconds
             blank = jnp.zeros(observation.building.shape)
             return Estimate(blank, jnp.zeros((*blank.shape, len(self.channels))), blank, observation.transmitter)
-        return map_with_branches(self._one_map, observation, observation.building[0].size * _TRACES)
+        if self.has_variable(AHEAD, "estimate"):
+            return self.get_variable(AHEAD, "estimate")[0]
+        estimate = map_with_branches(self._one_map, observation, observation.building[0].size * _TRACES)
+        self.sow(AHEAD, "estimate", estimate)
+        return estimate
 
     @nn.nowrap
     def _one_map(self, observation: Observation) -> Estimate:
@@ -78,7 +84,7 @@ def task_of(observation: Observation, scale: Scale) -> tuple[Task, Array]:
     position = position.at[0].set(jnp.where(jnp.isnan(position[1:]).all(), observation.transmitter, position[0]))
     alone = jnp.isfinite(position[0, 0]) & jnp.isfinite(power_db[0])
     # A batch's padding maps have nothing to go by; one stand-in sample keeps their numbers finite.
-    samples = samples._replace(valid=samples.valid.at[0].max(~alone))
+    samples = samples._replace(valid=samples.valid.at[0].max(~alone & ~samples.valid.any()))
     top = jnp.where(samples.valid, samples.value, -jnp.inf).max()
     top = jnp.where(samples.valid.any(), top, scale.to_unit(jnp.nan_to_num(power_db[0]) - _TYPICAL_LOSS_DB))
     samples = samples._replace(value=jnp.where(samples.valid, samples.value - top, 0.0) * scale.span)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 PUBLISHED_CHANNELS = ("dense", "unsampled", "building")
+AHEAD = "ahead"  # the collection in which a stage keeps what training may compute before the step
 
 
 class Stage1Traits(NamedTuple):
@@ -23,6 +24,7 @@ class Stage1Traits(NamedTuple):
     most_samples: int | None = None  # in a map
     cheap_padding: bool = False  # its cost hardly grows with the tokens, so it compiles for few counts of them
     many_allocations: bool = False  # its threads would queue for a shared heap
+    works_ahead: bool = False  # it sows its slowest part into `AHEAD`, and takes it from there if it is given
     least_samples: int = 1  # 0 if it stays finite without any
     radiomapseer: bool = False  # it takes only that data set's grid and levels, which must not be flipped
 

@@ -42,7 +42,7 @@ def train_and_evaluate(config: ConfigDict, workdir: StrPath | None = None) -> Pa
     """
     config = checked(config)
     workdir = Path(workdir).expanduser() if workdir else run.default_workdir(config)
-    if config.data.more:  # each step may have another shape
+    if config.data.more and not config.train.steps_per_call:  # all steps of a call are on one set of maps
         config.train.steps_per_call = 1
     source = _starting_model(config, workdir)
     if source:
