@@ -21,8 +21,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="extend",
         nargs="+",
-        help="a run's folder, a weights file, pretrained (default), nearest, linear, cubic, kriging or propagation; "
-        "repeat it to compare several",
+        help="a run's folder, a weights file, pretrained (default), radiomapseer, nearest, linear, cubic, kriging or "
+        "propagation; repeat it to compare several",
     )
     parser.add_argument("--data", help="a maps file, dataset or folder of pickles (default: the run's validation maps)")
     parser.add_argument("--split", help="of a dataset (default: test, or the only one that has maps)")
@@ -89,7 +89,7 @@ def run(flags: argparse.Namespace) -> None:
     results = evaluate(models, maps, sampling=sampling, **options, **told)
     cells = "all cells" if flags.all_cells else "free cells"
     print(
-        f"{len(maps)} maps of {origin}, {samples}, scored on {cells}",
+        f"{len(maps)} maps of {origin}, {samples}, scored{' in dB' * (flags.metrics != 'db')} on {cells}",
         file=sys.stdout if flags.table == "text" else sys.stderr,
     )
     print(format_table(results, flags.table), flush=True)

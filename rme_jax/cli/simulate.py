@@ -23,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--leave_out", type=_numbers, default=(), metavar="CITIES", help="of those, such as 49,70")
     parser.add_argument("--fine_building", action="store_true", help="keep the finer mask that was traced")
     parser.add_argument(
-        "--seed", type=int, default=100, help="default: 100; training simulates with 0, and pretrained with 1 to 5"
+        "--seed", type=int, default=100, help="default: 100; training simulates with 0, the shipped weights with 1 to 6"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
 

@@ -71,13 +71,17 @@ def checked_readings(
     power_db: Any = None,
     frequency_mhz: Any = None,
     layers: Mapping[str, Any] | None = None,
+    indoors: bool = False,
 ) -> Maps:
-    """Pre-sampled `Maps` from the arguments of `predict`. Only sampled cells of `db` are read; the rest become NaN."""
+    """Pre-sampled `Maps` from the arguments of `predict`. Only sampled cells of `db` are read; the rest become NaN.
+
+    `indoors` allows samples inside buildings.
+    """
     one_map, db = _numbers("db", db).ndim == 2, _stack("db", db)
     sampled = _mask("sampled", sampled, db.shape, None)
     building, fine_building = _buildings(building, None, sampled, db.shape, None)
     radio = _radio(transmitter, power_db, frequency_mhz, len(db), one_map, None)
-    _check_samples(db, sampled, building, radio["transmitter"], None)
+    _check_samples(db, sampled, building & (not indoors), radio["transmitter"], None)
     return Maps(
         db=_checked_levels("db", np.where(sampled, db, np.float32("nan")), sampled, None),
         building=building,

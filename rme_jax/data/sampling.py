@@ -45,7 +45,7 @@ class Sampling:
     def __str__(self) -> str:
         if self.min_share and self.max_share:
             return f"{100 * self.min_share:g}-{100 * self.max_share:g}%"
-        return f"{self.min_samples}-{self.max_samples}"
+        return "-".join(dict.fromkeys(map(str, (self.min_samples, self.max_samples))))
 
     @property
     def may_be_empty(self) -> bool:

@@ -53,13 +53,13 @@ def format_table(results: Sequence[Result], style: str = "text") -> str:
         change = each.differences.get(headline)
         rows.append(row + [cell(change and sum(change) / 2, change, f"+{_COLUMNS[headline][1]}")] * paired)
 
-    notes = ["RMSE, NMSE, SSIM and PSNR are RadioUNet's: over all pixels, on its scale from -127.2 dB"] * theirs
+    notes = ["RMSE, NMSE, SSIM and PSNR are RadioUNet's: they count all pixels, on its scale from -127.2 dB"] * theirs
     if results[0].intervals:
         against = f"; the change is from {results[0].model}, on the same samples" * paired
         notes.append(f"± is the {CONFIDENCE:.0%} interval over cities{against}")
     for each in results:
         used, ignored = ([_WORDS.get(name, name) for name in names] for names in (each.used, each.ignored))
-        notes += [f"{each.model} used the {' and the '.join(used)}"] * bool(used)
+        notes += [f"{each.model} used the {' and the '.join(used).replace(' and', ',', len(used) - 2)}"] * bool(used)
         notes += [f"{each.model} does not read the {' or the '.join(ignored)}"] * bool(ignored)
         notes += [f"{each.model} trained on some of these maps: this is no test"] * each.on_training_maps
     return layout(rows, notes, style)

@@ -105,8 +105,8 @@ class Estimator:
         return self.predictor
 
     def _checked(self, db: Any, sampled: Any, building: Any, cell_m: Any = None, *rest: Any, **keywords: Any) -> Maps:
-        if cell_m is None and self.trained and self.trained.spec.stage1.traits.radiomapseer:
-            cell_m = 1.0
+        if self.trained and self.trained.spec.stage1.traits.radiomapseer:
+            cell_m, keywords["indoors"] = 1.0 if cell_m is None else cell_m, True
         maps = checked_readings(db, sampled, building, cell_m, *rest, **keywords)
         for name in maps.optional_inputs():
             if name not in (*self.reads, "fine_building"):  # that has given the cells' own mask
@@ -139,8 +139,8 @@ class Estimator:
 def load(model: StrPath = "pretrained") -> Estimator:
     """A model by the same names as `--model`.
 
-    That is `pretrained` or a version of it such as `pretrained-1`, a run's folder (its best checkpoint), one
-    checkpoint's folder, a weights file, or a baseline: `nearest`, `linear`, `cubic`, `kriging` or `propagation`.
+    That is `pretrained`, `radiomapseer` or a version such as `pretrained-1`; a run's folder (its best checkpoint), one
+    checkpoint's folder or a weights file; or a baseline: `nearest`, `linear`, `cubic`, `kriging` or `propagation`.
 
     >>> sampled = np.array([[True, False, False, True]])
     >>> load("nearest").predict([[-60, 0, 0, -90]], sampled, np.zeros_like(sampled)).db.round()
@@ -150,6 +150,7 @@ def load(model: StrPath = "pretrained") -> Estimator:
         return Estimator(model, BASELINES[model]())
     path, shipped = Path(model).expanduser(), shipped_name(model)
     if not shipped and not path.exists():
-        raise InputError(f"{model}: no such run or weights file, nor one of pretrained, {', '.join(BASELINES)}")
+        names = ", ".join(["pretrained", "radiomapseer", *BASELINES])
+        raise InputError(f"{model}: no such run or weights file, nor one of {names}")
     workdir = run_of(path) if not shipped and path.is_dir() else None
     return Estimator.of(load_trained(model), str(model), workdir)

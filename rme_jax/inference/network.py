@@ -58,10 +58,11 @@ class Network:
         """Refuse what this model cannot do. `indices` are the maps' numbers, for the message."""
         spec, counts = self.spec, maps.arrays()["sampled"].sum((1, 2))
         if spec.stage1.traits.radiomapseer:
-            powers = np.nan_to_num(maps.arrays().get("power_db", np.zeros(len(maps)))).reshape(len(maps), -1)
-            if (other := (maps.cell_m != 1) | powers.any(1)).any():
-                advice = "it is for RadioMapSeer's gains (a power of 0) on cells of 1 m; use pretrained for others"
-                raise InputError(f"map {indices[other.argmax()]}: {advice}")
+            for name, own in {"cell_m": 1.0, "power_db": 0.0, "frequency_mhz": REFERENCE_MHZ}.items():
+                given = maps.arrays().get(name, np.array(own))
+                if len(other := given[np.abs(given - own) > 0]):
+                    cause = f"{spec.name} is for RadioMapSeer at 256x256, whose {name} is {own:g}, not {other[0]:g}"
+                    raise InputError(f"{cause}; use pretrained for other maps")
         if self._refines and (spec.stage2.traits.bounded or spec.stage1.traits.radiomapseer):
             self._scale.check_reach(maps.db, indices)
         if self._refines and spec.stage2.traits.halo is None and math.prod(maps.shape) > MAX_UNTILED_CELLS:
@@ -86,6 +87,7 @@ class Network:
         """Without samples, a model needs the transmitters, and their power unless it learned that from its data."""
         spec, power_db = self.spec, maps.arrays().get("power_db", np.full(len(maps), np.nan)).reshape(len(maps), -1)
         told = (np.isfinite(power_db) | ~located).all(1) | ("power_db" not in spec.reads)
+        told |= spec.stage1.traits.radiomapseer
         causes = {
             "and this model needs some": (spec if self._refines else spec.stage1.traits).least_samples,
             "so it needs transmitter= (or --known_transmitter)": ~located[:, 0],
@@ -124,6 +126,8 @@ class Network:
         position[:, : given.shape[1]] = given
         if maps.power_db is not None:
             power_db[:, : given.shape[1]] = maps.power_db.reshape(len(maps), -1)
+        if self.spec.stage1.traits.radiomapseer:
+            power_db[:] = 0
         mhz = maps.arrays().get("frequency_mhz", np.full(len(maps), REFERENCE_MHZ, np.float32))
         return dataclasses.replace(maps, transmitter=position, power_db=power_db, frequency_mhz=mhz)
 

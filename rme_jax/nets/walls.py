@@ -18,11 +18,13 @@ from rme_jax.nets.registry import STAGE1, require_sizes, stored
 from rme_jax.nets.stages import Estimate, Stage1Traits
 from rme_jax.propagation.constants import released_stage
 from rme_jax.scene import Observation, rasterize
+from rme_jax.units import RADIOUNET_THRESHOLD
 
 _STEPS = 24  # of the outline that are followed each way
 _MARGIN = _STEPS + 4
 _OUTLINE_SHARE = 1 / 6  # of the pixels at most; the data set's densest cities have about 1/8
 _LOGITS = np.array([-12.0, -3, 0, 4, 12])  # of a wall, before any training, by how many of the four pixels are built
+_EXACT = 0.5 / 255  # half a grey level
 _INWARDS = np.array([[1, 0], [0, -1], [-1, 0], [0, 1]])
 _PATCH = np.indices((6, 6)).reshape(2, -1).T - 2
 # Two traces, for speed: the walls are known far better than on a coarser grid.
@@ -66,10 +68,16 @@ class Walls(Propagation):
         logit = (
             jnp.asarray(_LOGITS)[built].at[jnp.arange(len(x))[:, None], *corner.swapaxes(0, 1)].add(change, mode="drop")
         )
-        sampled = rasterize(observation.samples, building.shape[1:])[1]
-        logit = jnp.where(sampled & (built < 4), _LOGITS[0], logit)
+        # A sample at a building may be of its wall: black, or clipped to RadioUNet's threshold. That is no level.
+        samples = observation.samples
+        value, sampled = rasterize(samples, building.shape[1:])
+        beside = jax.lax.reduce_window(building, False, jax.lax.bitwise_or, (1, 3, 3), (1, 1, 1), "SAME")
+        black = sampled & beside & (value < _EXACT)
+        lit = sampled & (built < 4) & ~black & ~(beside & (jnp.abs(value - RADIOUNET_THRESHOLD) < _EXACT))
+        logit = jnp.select([lit, black], [_LOGITS[0], _LOGITS[-1]], logit)
+        samples = samples._replace(valid=samples.valid & jax.vmap(lambda x, cell: x[*cell.T])(lit, samples.cell))
         solid = jax.lax.stop_gradient(jax.nn.sigmoid(logit))
-        estimate = self.estimate(observation._replace(building=solid, fine_building=None))
+        estimate = self.estimate(observation._replace(samples=samples, building=solid, fine_building=None))
         return estimate._replace(wall=logit)
 
 
