@@ -59,7 +59,8 @@ def _layer(folder: Path, layer: dict[str, Any], signals: list[str]) -> Earlier:
             plane = raster.crs and pyproj.CRS.from_user_input(raster.crs)
     classes, measured, db, std_db = np.stack(bands)
     drawn = Map(grid, db, std_db, (classes > 0) & (classes != NO_SERVICE), np.zeros(grid.shape, bool), classes > 0)
-    offsets = {str(phone["name"]): float(phone["offset_db"]) for phone in layer["devices"] if phone["offset_db"]}
+    known = [phone for phone in layer["devices"] if phone["offset_db"] is not None]
+    offsets = {str(phone["name"]): float(phone["offset_db"]) for phone in known}
     labels = {key: str(layer[key] or "") for key in _KEYS}
     offsets[str(layer["reference_device"] or "")] = 0.0
     return Earlier(

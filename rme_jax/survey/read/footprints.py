@@ -81,7 +81,9 @@ def read_footprints(
             # The file has no system, or GeoJSON claims degrees for what are plainly the survey's own units.
             crs = WGS84 if in_degrees else log.plane if log.positions.in_degrees else log.positions.crs
         if crs is not None and log.plane is None:
-            raise InputError(f"{path} is in degrees and the survey in metres: name the survey's system with --crs")
+            raise InputError(
+                f"{path} has a place on Earth and the survey has none: name the survey's system with --crs"
+            )
         west, south, east, north = bounds_of(log.xy, max(margin_m, _NEAR_M))
         corners = convert(np.array([[west, south], [west, north], [east, south], [east, north]]), log.plane, crs)
         polygons = _read_polygons(path, layer, bounds_of(corners)) if np.isfinite(corners).all() else sample[:0]

@@ -13,11 +13,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyproj
 
 from rme_jax.errors import InputError
 from rme_jax.files import StrPath
 from rme_jax.survey.read.delimited import Known, find_header, read_delimited, tidy
 from rme_jax.survey.read.names import LEVELS, is_known, name_of
+from rme_jax.survey.read.positions import WGS84, convert
 from rme_jax.survey.read.tables import HEAD_ROWS, Table, listed
 
 MAX_ROWS = 5_000_000
@@ -131,10 +133,7 @@ def gdal_errors(path: Path) -> Iterator[None]:
 def _read_points(path: Path) -> Table:
     """A row for each point of every layer: its fields, then its longitude and latitude."""
     import pyogrio
-    import pyproj
     import shapely
-
-    from rme_jax.survey.read.positions import WGS84, convert
 
     source: Path | bytes = path
     if path.suffix.lower() == ".gpx" and b"xmlns:ogr=" not in (content := path.read_bytes()):

@@ -11,7 +11,18 @@ from jaxtyping import Bool, Int
 from rme_jax.survey.read import levels
 from rme_jax.survey.read.flags import Doubts, Flags
 from rme_jax.survey.read.identity import numbered
-from rme_jax.survey.read.names import CARRIERS, CELLULAR, IDS, PLAIN, Name, name_of, technology_of, words_of
+from rme_jax.survey.read.names import (
+    CARRIERS,
+    CELLULAR,
+    CELLULAR_ROLES,
+    IDS,
+    LEVELS,
+    PLAIN,
+    Name,
+    name_of,
+    technology_of,
+    words_of,
+)
 from rme_jax.survey.read.positions import Positions
 from rme_jax.survey.read.signals import Signal
 from rme_jax.survey.read.tables import NO_SERVICE, Table, recoded
@@ -27,12 +38,27 @@ def names_of(table: Table) -> list[Name]:
     names = [name_of(column) for column in table.columns]
     roles = {name.role for name in names}
     mixed = "rsrp" in roles and any("bssid" in words_of(name.column) for name in names)  # a phone's two radios
+    bands = _are_wifi_bands([name.column for name in names if name.role in LEVELS], names)
     for index, name in enumerate(names):
         if "mcc" in roles and words_of(name.column) == ["net"]:  # OpenCellID's MNC
             names[index] = Name(name.column, "mnc")
+        elif bands and (name.technology in CELLULAR or "2.4" in name.column):
+            band = "5g" if name.technology == "NR" else "2g"
+            names[index] = dataclasses.replace(name, technology="Wi-Fi", rest=name.rest | {band})
         elif mixed and name.role in ("mac", "ssid", "rssi") and not name.technology:
             names[index] = dataclasses.replace(name, technology="Wi-Fi")
     return names
+
+
+def _are_wifi_bands(texts: Sequence[str], names: Sequence[Name]) -> bool:
+    """Whether "2G" and "5G" in these names or cells mean 2.4 and 5 GHz: the log shows Wi-Fi, and nothing cellular."""
+    roles = {name.role for name in names}
+    generations = {word for text in texts for word in words_of(text) if technology_of(word) in CELLULAR}
+    if not generations or generations - {"2g", "5g"} or roles & {*CELLULAR_ROLES, "rsrp", "rscp", "operator"}:
+        return False
+    return any("2.4" in text for text in texts) or any(
+        {"ssid", "bssid", "ap"} & set(words_of(name.column)) for name in names
+    )
 
 
 class Labels(dict[str, pd.Categorical]):
@@ -94,6 +120,8 @@ class Labels(dict[str, pd.Categorical]):
         words = {word for name in self.ids if not name.technology for word in words_of(name.column)}
         # A phone's "network type" is that of its connection, whatever the row is about.
         for column in sorted(columns, key=lambda column: "network" in words_of(column)):
+            if _are_wifi_bands(list(self[column].categories), self.names):
+                return np.full(len(self.table), "Wi-Fi")
             kinds = np.array([*map(technology_of, self[column].categories), ""])[self[column].codes]
             named = (kinds != "").sum() + self.matching(column, NO_SERVICE).sum()
             foreign = "bssid" in words and np.isin(kinds, CELLULAR).sum() == named

@@ -1,6 +1,7 @@
 """Turn a column's numbers into levels: check them against their quantity's range, convert them, and drop fillers."""
 
 import dataclasses
+import re
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -65,7 +66,9 @@ def read_levels(values: Float[np.ndarray, "rows"], name: Name, unit: str | None,
         rules = ", ".join("{}: {} x number {:+}".format(kind, *_SCALES[unit][kind]) for kind in known)
         values, note = db, f"converted from {'ASU' if unit == 'asu' else 'the 3GPP index'} to dBm ({rules})"
     elif unit in ("minus", "loss"):
-        values = np.where(np.isin(values, (127, 255) if unit == "minus" else ()), np.nan, -np.abs(values))
+        # A byte's largest value stands for "no value". 127 is a reading if there are others close to it.
+        real_127 = unit == "loss" or ((np.abs(values - 127) <= 3) & (values != 127)).any()
+        values = np.where(np.isin(values, (255,) if real_127 else (127, 255)), np.nan, -np.abs(values))
         note = "given a minus sign" if unit == "minus" else "path loss, mapped as a negative gain"
 
     if unit == "loss":
@@ -96,7 +99,7 @@ def _unit(values: Float[np.ndarray, "rows"], name: Name, technology: np.ndarray)
     low, high, whole = values.min(), values.max(), not (values % 1).any()
     if "asu" in words:
         return "asu"
-    if role in _IMPLIED:
+    if role in _IMPLIED and not re.search(r"(?i)%|percent|db\W?[u\u03bc]v", name.column):
         nr = name.technology == "NR" or bool((technology == "NR").any())
         fits = whole and high <= _SCALES["index"]["NR" if nr else _IMPLIED[role]][2]
         if fits and np.mean(values < 44) >= 0.1:  # nobody measures a mast above -44 dBm so often

@@ -82,7 +82,7 @@ def placement(
 ) -> tuple[pyproj.CRS, pyproj.CRS, Affine]:
     """An image's system, the survey's plane, and the map from its pixels to its system. `crs` is what it claims."""
     if crs is not None and log.plane is None:
-        raise InputError(f"{path} is in degrees and the survey in metres: name the survey's system with --crs")
+        raise InputError(f"{path} has a place on Earth and the survey has none: name the survey's system with --crs")
     with opened(path) as image:
         transform, height = image.transform, height or image.height
     if transform.is_identity:

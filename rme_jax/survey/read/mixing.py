@@ -36,7 +36,8 @@ def unread_labels(
     mixing, few = [], []
     for column, labels in joined(parts).items():
         codes, db = labels.array.codes.astype(int), frame.db.to_numpy()
-        if 1 < len(np.unique(codes[codes >= 0])) <= min(len(codes) / 8, 100) and (codes >= 0).mean() > 0.5:
+        splits = numbered(stream, codes).max() > numbered(stream).max()
+        if splits and 1 < len(np.unique(codes[codes >= 0])) <= min(len(codes) / 8, 100) and (codes >= 0).mean() > 0.5:
             few.append(str(column))
             if phones := any(column == part.columns.get("device") for part in entries):  # they may differ by a constant
                 db = db - pd.Series(db).groupby(codes).transform("mean").to_numpy()

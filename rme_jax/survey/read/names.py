@@ -69,6 +69,7 @@ _ROLES = {
 LEVELS = ("rsrp", "rscp", "rxlev", "dbm", "rssi", "asu")  # the most telling first
 OTHER_MEASURES = ("loss", "snr", "rsrq")
 IDS = ("pci", "cell id", "cell", "name", "eci", "mac", "gateway", "sender", "site", "node", "sector", "area", "ssid")
+CELLULAR_ROLES = frozenset(["pci", "eci", "cell id", "mcc", "arfcn", "area", "sector"])
 CARRIERS = ("arfcn", "channel", "frequency", "band")
 
 _NEIGHBOUR = "neighbor neighbour neighbors neighbours nbr neigh nb nrx detected listed monitored other scell secondary"
@@ -132,9 +133,8 @@ def words_of(text: str) -> list[str]:
     >>> words_of("NRxLev1"), words_of("RAWCELLID"), words_of("RSRP (5G NR)"), words_of("platform")
     (['nrx', 'lev', '1'], ['raw', 'cell', 'id'], ['rsrp', '5g', 'nr'], ['platform'])
     """
-    tokens = re.findall(
-        r"(?<!\d)[2-5]g(?:(?=nr)|(?![a-z]))|\d{1,9}|[^\W\d_]+", text[:200].casefold().replace("wi-fi", "wifi")
-    )
+    text = re.sub(r"wi-fi|2[.,]4g(?![a-z])", " wifi ", text[:200].casefold())  # "2.4G" is Wi-Fi's band, not 4G
+    tokens = re.findall(r"(?<!\d)[2-5]g(?:(?=nr)|(?![a-z]))|\d{1,9}|[^\W\d_]+", text)
     words = [word for token in tokens for word in _segments(token) or filter(None, _UNMISTAKABLE.split(token))]
     return [_SYNONYMS.get(word, word) for word in words]
 

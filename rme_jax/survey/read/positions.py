@@ -18,6 +18,7 @@ WGS84 = pyproj.CRS.from_epsg(4326)
 LOCAL = pyproj.CRS.from_epsg(3857)  # rasterio resamples only between named systems; this stands for a local one
 SWAPPED = "latitude and longitude seem to be swapped"
 _ANTARCTIC = -60.0
+_HEMISPHERES = ((("e", "east"), ("w", "west")), (("n", "north"), ("s", "south")))
 _FIXED_END = {"tx", "transmitter", "sender", "gateway", "base", "cell", "site", "bs", "station", "tower", "mast", "ap"}
 
 
@@ -64,13 +65,14 @@ class Positions:
     def read(cls, table: Table, columns: tuple[str, str], crs: pyproj.CRS | None) -> "Positions":
         """The values of these columns. Degrees may have their hemisphere in the next column, as NMEA writes them."""
         values = np.column_stack([table.numbers(column)[0] for column in columns])
-        for axis, (column, letters) in enumerate(zip(columns, ("EW", "NS"), strict=True)):
-            for beside in table.columns[table.columns.index(column) + 1 :][:1] if crs and crs.is_geographic else ():
-                if (
-                    table.columns.count(beside) == 1
-                    and table.rows(np.arange(min(len(table), 20))).labels(beside).isin([*letters]).any()
-                ):
-                    negative = np.asarray(table.labels(beside) == letters[1])
+        for axis, (column, (plus, minus)) in enumerate(zip(columns, _HEMISPHERES, strict=True)):
+            beside = [*table.columns, columns[0]][table.columns.index(column) + 1]
+            if crs and crs.is_geographic and beside not in columns and table.columns.count(beside) == 1:
+                labels = table.labels(beside)
+                said = np.append(labels.categories.str.casefold(), "")
+                fixes = labels.codes[labels.notna() & (np.abs(values[:, axis]) > 0)]
+                if np.isin(said, [*plus, *minus])[fixes].sum() > 0.9 * len(fixes):  # or else it may be a heading
+                    negative = np.isin(said, minus)[labels.codes]
                     values[negative, axis] = -np.abs(values[negative, axis])
         return cls(columns, values, crs)
 
@@ -231,9 +233,10 @@ def check_positions(source: str, positions: Positions, latitude_named: bool = Fa
         if -90 <= middle[1] < _ANTARCTIC < middle[0] and not latitude_named:
             raise InputError(f"{swap}, or --latitude={north} if this is Antarctica")
     if faults["impossible position"].sum() > len(values) / 2:
+        advice = "convert them to decimal degrees, or if they are metres name them with --x and --y"
         raise InputError(
             f"{source}: columns {east!r} and {north!r} hold ({middle[0]:g}, {middle[1]:g}), which is no "
-            + ("place in degrees: if they are metres, name them with --x and --y" if positions.in_degrees else "place")
+            + (f"place in degrees: {advice}" if positions.in_degrees else "place")
         )
     if not positions.in_degrees and (values := values[values.any(axis=1)]).size:
         low, high = np.quantile(values, [0.05, 0.95], axis=0)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from rme_jax.survey.read.entries import Entries
-from rme_jax.survey.read.names import name_of, words_of
+from rme_jax.survey.read.names import CELLULAR_ROLES, name_of, words_of
 
 CELL = "cellular"
-_CELLULAR_ROLES = {"pci", "eci", "cell id", "mcc", "arfcn", "area", "sector"}
 _WORDS = {
     "LoRa": {"lora", "lorawan", "sf", "spreading", "spreadingfactor", "deveui", "appeui"},
     "Bluetooth": {"bluetooth", "ble", "beacon", "ibeacon", "minor"},
@@ -22,7 +21,7 @@ def radio_of(entries: Sequence[Entries]) -> str:
     used = {role for part in entries for role in part.columns}
     names = [(part.table, name_of(column)) for part in entries for column in part.table.columns[:200]]
     words = {word for _, name in names for word in words_of(name.column)}
-    if used & _CELLULAR_ROLES:
+    if used & CELLULAR_ROLES:
         return CELL
     for radio, telling in _WORDS.items():
         if words & telling:

@@ -51,9 +51,10 @@ def find_signals(
 ) -> list[Signal]:
     """Every reading of the table. `technology` has each row's, or ""."""
     identified = {name.group for name in ids if name.role in IDS and (name.role != "node" or not name.plain)}
+    named, by_column = flags.columns(table, "signal"), {name.column: name for name in names}
     try:
-        if named := flags.columns(table, "signal"):
-            chosen = [name_of(column) for column in named]
+        if named:
+            chosen = [by_column.get(column) or name_of(column) for column in named]
             if len(chosen) > 1 and not all(name.group in identified or name.plain for name in chosen):
                 return read_wide(table, chosen, technology, flags.unit)
             alike = {(name.role, kind) for name in chosen for kind in ("", name.technology)}
@@ -66,7 +67,7 @@ def find_signals(
                 return read_wide(table, wide, technology, flags.unit)
         signals = [signal for group in groups for signal in _read_group(table, group, technology, flags.unit)]
     except InputError as error:
-        doubts.append(str(error).removeprefix(f"{table.source}, "))
+        doubts.append(str(error).removeprefix(f"{table.source}, ").replace(f"{table.source} has", "it has"))
         return []
     # A log may have had no service throughout.
     return signals or [
@@ -140,6 +141,7 @@ def _ranked(table: Table, names: Sequence[Name], technology: np.ndarray) -> list
 
     def unnamed() -> list[Name]:
         columns = [name for name in level_columns(table, names) if name.role not in LEVELS]
+        columns = [name for name in columns if name.numbers or not name.rest >= {"tx", "power"}]
         words = (frozenset(filter(str.isalpha, words_of(name.column))) for name in columns)
         return [
             Name(name.column, "dbm", numbers=name.numbers, rest=rest) for name, rest in zip(columns, words, strict=True)

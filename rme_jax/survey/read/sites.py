@@ -20,7 +20,11 @@ from rme_jax.survey.read.tables import Table, listed
 MAX_ROWS = 1_000_000
 # What a column's name has, what it must not have, and the range of its values.
 _QUANTITIES = {
-    "height_m": ("height|agl|hoehe|höhe|hauteur|altura", "ground(?!.*level)|amsl|asl|building|sea", (0, 1000)),
+    "height_m": (
+        "height|agl|hoehe|höhe|hauteur|altura",
+        "(?<!above)(?<!above )ground|amsl|asl|building|sea",
+        (0, 1000),
+    ),
     "azimuth_deg": ("azimut|bearing|^(az|azi|dir|direction|orientation)( |$)", "width|tilt", (-360, 360)),
     "power_dbm": ("power|pwr|eirp|erp( |$)|tx dbm", "supply|rx|received", (-60, 100)),
 }
@@ -28,6 +32,7 @@ _UNITS = {  # by a word of the column's name
     "ft|feet": lambda feet: 0.3048 * feet,
     "dbw": lambda dbw: dbw + 30,
     "mw": lambda mw: 10 * np.log10(np.where(mw > 0, mw, np.nan)),
+    "kw": lambda kw: 60 + 10 * np.log10(np.where(kw > 0, kw, np.nan)),
     "w|watts?": lambda watts: 30 + 10 * np.log10(np.where(watts > 0, watts, np.nan)),
 }
 _SHARED = ("area", "ssid", "sector")  # ids that many transmitters have in common

@@ -17,9 +17,11 @@ from rme_jax.errors import InputError
 from rme_jax.files import StrPath, atomic_write
 
 MISSING = ("", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a", "nan", "null", "none", "-inf")
+# The phrase must begin a word, as "Unlimited Network" is an operator. "<-140" is a level below the receiver's range.
 NO_SERVICE = (
-    r"(?i).*(?:(?:no|out[\W_]*of|limited)[\W_]*(?:service|signal|network|coverage|cell)|emergency.*only|searching).*"
-    r"|not heard"
+    r"(?i)(?:.*[\W_])?"
+    r"(?:(?:no|out[\W_]*of|limited)[\W_]*(?:service|signal|network|coverage|cell)|emergency.*only|searching).*"
+    r"|not heard|<=? *-[0-9].*"
 )
 HEAD_ROWS = 100  # the header and the decimal mark are looked for among these
 _UNIT = r"(?i)\s*(?:dbm|db|[kmg]?hz|m|°)$"

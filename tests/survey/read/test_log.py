@@ -113,6 +113,8 @@ def test_radio_cells_are_told_apart(town, save, columns, by, names):
             lambda rows: pd.concat([rows.assign(mast="u"), rows.assign(mast="v", rsrp=rows.rsrp - 20)]),
             "told apart by 'mast'.*--by",
         ),
+        (lambda rows: rows.assign(rsrp=range(60)).rename(columns={"rsrp": "RxLev (dB\u00b5V)"}), "not dBm.*--unit"),
+        (lambda rows: rows.assign(rsrp=range(60)).rename(columns={"rsrp": "RSRP (%)"}), "not dBm.*--unit"),
         (lambda rows: rows.drop(columns="latitude"), "no position found.*--latitude"),
         (lambda rows: rows.assign(rsrp="-"), "no signal value: 60"),
         (lambda rows: rows.assign(latitude=0, longitude=0), "no row with a position"),
@@ -196,6 +198,8 @@ def test_columns_are_known_by_their_words_in_any_case_and_order(save, names, sig
             {"rsrp_ee": -80, "pci_ee": 1, "rsrp_o2": -90, "pci_o2": 1},
             {("ee", "1"): [-80, -80], ("o2", "1"): [-90, -90]},
         ),
+        ({"operator": ["A", "Unlimited Network"], "rsrp": -80}, {("A", ""): [-80], ("Unlimited Network", ""): [-80]}),
+        ({"UE Tx Power": [-20, -30], "Pegel": [-80, -90]}, {("", ""): [-80, -90]}),
         ({"Floor No": [0, 1], "rssi": [-60, -80]}, {("floor 0", ""): [-60], ("floor 1", ""): [-80]}),
         (
             {"cell_id": 5, "rsrp": -99, "bssid": ["a", "b"], "rssi": -60},
@@ -233,6 +237,7 @@ def test_a_partial_id_takes_the_nearest_full_one(save):
         ({"rxlev": [10, 40]}, None, [-101, -71], "dBm"),
         ({"asu": [10, 20], "act": "GSM"}, None, [-93, -73], "dBm"),
         ({"signal": [40, -90], "act": "LTE"}, "asu", [-100, -90], "dBm"),
+        ({"rsrp": [125, 127]}, None, [-125, -127], "dBm"),
         ({"rssi": [60, 80]}, "minus", [-60, -80], "dBm"),
         ({"Path loss (dB)": [99, 130]}, None, [-99, -130], "path gain"),
         ({"rx snr": [0, -7.5]}, None, [0, -7.5], "SNR"),
@@ -292,9 +297,46 @@ def test_the_route_is_the_pair_that_moves_and_masts_tell_sectors_apart(town, sav
     assert read(save(metres)).positions.columns == ("x", "y")
 
 
-def test_a_hemisphere_in_the_next_column_gives_the_sign(save):
-    log = read(save(pd.DataFrame({"lat": [34.1, 34.101], "NS": "S", "lon": 58.5, "EW": "W", "rssi": -80})))
+@pytest.mark.parametrize(("south", "west"), [("S", "W"), ("south", "West")])
+def test_a_hemisphere_in_the_next_column_gives_the_sign_though_the_first_fix_comes_late(save, south, west):
+    fixes = pd.DataFrame({"lat": [34.1, 34.101], "NS": south, "lon": 58.5, "EW": west, "rssi": -80})
+    log = read(save(pd.concat([fixes[:0], pd.DataFrame({"rssi": [-80] * 30}), fixes])))
     np.testing.assert_allclose(log.positions.values[0], [-58.5, -34.1], atol=0.002)
+
+
+def test_a_heading_in_the_next_column_is_no_hemisphere(town, save):
+    rows = town.rows[["rsrp", "latitude", "longitude"]].assign(direction=[*"NESW"] * 15)
+    assert_same(read(save(rows)), read(save(town.rows)))
+
+
+def test_a_level_below_the_receivers_range_was_not_heard(town, save):
+    log = read(save(town.rows.assign(rsrp=[*town.rows.rsrp[:58], "<-140", "< -140 dBm"])))
+    assert (np.isnan(log.db).sum(), log.dropped) == (2, {})
+
+
+@pytest.mark.parametrize(
+    ("columns", "signal", "technologies"),
+    [
+        ({"RSSI 2.4G": -60}, None, ["Wi-Fi"]),
+        ({"ssid": "a", "rssi_2g": -60, "rssi_5g": -70}, "rssi_5g", ["Wi-Fi"]),
+        ({"radio": ["2.4G", "5G"], "rssi": -60}, None, ["Wi-Fi"]),
+        ({"radio": ["2G", "5G"], "dbm": -60}, None, ["GSM", "NR"]),
+        ({"ssid": "a", "rsrp_5g": -90}, None, ["NR"]),
+    ],
+)
+def test_wifi_bands_are_not_cellular_generations(save, columns, signal, technologies):
+    assert [layer.technology for layer in read(save(two(**columns)), signal=signal).layers] == technologies
+
+
+def test_two_wifi_bands_are_a_question(save):
+    path = save(two(**{"RSSI 2.4G": -60, "RSSI 5G": -70}))
+    with pytest.raises(InputError, match=r"any of 'RSSI 2\.4G', 'RSSI 5G'"):
+        read(path)
+    assert len(read(path, signal="RSSI*").transmitters) == 2
+
+
+def test_a_technology_is_not_offered_as_the_transmitter(town, save):
+    assert not read(save(town.rows.assign(tech=["LTE", "NR"] * 30))).notes
 
 
 def test_ids_that_lag_or_are_written_only_on_a_change_split_nothing(town, save):
