@@ -22,7 +22,10 @@ _TOO_FEW, _TOO_MANY = "fewer cells than the header", "more cells than the header
 
 
 def find_header(rows: Sequence[Sequence[str]], known: Known) -> tuple[tuple[int, int], int, bool]:
-    """How much these first rows look like a wanted table, the row where it starts, and whether that is a header."""
+    """A score for these first rows, the row where the table starts, and whether that row is a header.
+
+    The score is the header's number of known names, then of filled cells. It picks the separator and the sheet.
+    """
     best, start, headed = (0, 0), 0, False
     widest = max((sum(bool(cell.strip()) for cell in row) for row in rows), default=0)
     for index, row in enumerate(rows):
@@ -45,7 +48,7 @@ def read_delimited(text: str, source: str, known: Known) -> Table:
     *head, rest = [*text.split("\n", HEAD_ROWS), ""][: HEAD_ROWS + 1]
     heads = {mark: [_cells(line, mark) for line in head] for mark in ",;\t|" if mark == "," or mark in "".join(head)}
     headers = {mark: find_header(rows, known) for mark, rows in heads.items()}
-    separator = max(reversed(headers), key=lambda mark: headers[mark][0])  # of equals, a comma may be a decimal one
+    separator = max(reversed(headers), key=lambda mark: headers[mark][0])  # a comma loses ties: it may be decimal
     (_, filled), start, headed = headers[separator]
     if not filled:
         raise InputError(f"{source} is empty")
@@ -151,7 +154,8 @@ def _split(body: str, separator: str, named: int, width: int) -> tuple[pa.Table,
     faults = dict.fromkeys(index[spilt].tolist(), _TOO_MANY)
     cells, index = cells.select(range(named)).filter(~spilt) if width > named else cells, index[~spilt]
 
-    # Some writers leave out a row's last cells if they are blank. A line that lacks one which others fill was cut.
+    # Some writers leave out a row's last cells if they are blank. A line that lacks a cell which is always filled
+    # was cut short.
     rejects = {line: row for line, row in rejects.items() if "".join(row).strip()}
     short = collections.Counter(len(row) for row in rejects.values())
     needed = named

@@ -19,7 +19,7 @@ _KEYS = ("name", "operator", "technology", "floor", "measure")
 
 @dataclasses.dataclass(frozen=True)
 class Earlier:
-    """One layer of it."""
+    """One layer of an earlier run."""
 
     source: str
     labels: dict[str, str]  # its name, operator, technology, floor and measure

@@ -1,4 +1,4 @@
-"""One table as one long table: a row for each reading, with the text that says whose it is."""
+"""Unfold one file's table into a long one: a row for each reading, with its ids, network, floor and device."""
 
 import dataclasses
 import re
@@ -23,7 +23,10 @@ _CELLMAPPER = "latitude,longitude,altitude,mcc,mnc,lac,cid,signal,type,mode,arfc
 
 @dataclasses.dataclass(frozen=True)
 class Entries:
-    """`frame` has `row`, `db`, `scan` and a column of labels for each role. A row with no reading has a NaN `db`."""
+    """A table and its long form, `frame`: `row`, `db`, `scan`, `silence` and a column of labels for each role.
+
+    A row of the table with no reading has one entry, whose `db` is NaN.
+    """
 
     table: Table
     frame: pd.DataFrame
@@ -33,7 +36,7 @@ class Entries:
     signals: list[str]
     spare: list[Name]  # the columns that play none
     notes: list[str]
-    filler_db: float
+    filler_db: float  # a level that stood for "no value", or -inf
     faults: dict[str, Bool[np.ndarray, "rows"]]  # rows that cannot be used, by reason
 
 

@@ -1,4 +1,4 @@
-"""What the user says about a log, and the one message for all that they must still say."""
+"""The flags that name a log's columns, and the one error that asks for all that are still needed."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

@@ -47,7 +47,7 @@ class Footprints:
     """Polygons on the survey's plane."""
 
     tree: shapely.STRtree
-    bounds = None  # nothing says where a vector file's knowledge ends
+    bounds = None  # unlike an image, a vector file does not say which area it covers
 
     def mask(self, grid: Grid) -> Bool[np.ndarray, "height width"]:
         """The cells that are more than half built on."""

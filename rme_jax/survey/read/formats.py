@@ -123,7 +123,7 @@ def gdal_errors(path: Path) -> Iterator[None]:
         ):
             raise InputError(f"{path} only points to other data: save the data itself")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about unclosed rings, repeated ids and images with no place: all handled
+        warnings.simplefilter("ignore")  # about unclosed rings and repeated ids, which do no harm
         try:
             yield
         except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
@@ -154,11 +154,8 @@ def _read_points(path: Path) -> Table:
                     for name, values in zip(meta["fields"], fields, strict=True)
                     if not (name_of(name).plain and name_of(name).role in names)
                 }
-                frames.append(
-                    pd.DataFrame({"layer": layer} | own | dict(zip(names, xy.T, strict=True)))[
-                        shapely.get_type_id(shapes) < 1
-                    ]
-                )
+                frame = pd.DataFrame({"layer": layer} | own | dict(zip(names, xy.T, strict=True)))
+                frames.append(frame[shapely.get_type_id(shapes) <= shapely.GeometryType.POINT])  # or no geometry
                 others += len(xy) - len(frames[-1])
     if not sum(map(len, frames)):
         raise InputError(f"{path} has no points")

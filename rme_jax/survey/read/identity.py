@@ -58,7 +58,7 @@ def codes_of(frame: pd.DataFrame, role: str) -> Int[np.ndarray, "rows"]:
 
 
 def splitting(frame: pd.DataFrame, roles: Sequence[str], within: np.ndarray) -> list[str]:
-    """The roles that name rows which those before them leave blank, or that tell more rows apart."""
+    """The roles that add to those before them: they tell more rows of one group `within` apart, or fill blanks."""
     chosen: list[str] = []
     for role in roles:
         codes = codes_of(frame, role)
@@ -74,7 +74,7 @@ def completed(
 ) -> Int[np.ndarray, "rows roles"]:
     """Fill each row's blanks (-1) from rows that agree with it and say more: the nearest, if they differ.
 
-    A row that has none of the last `naming` roles is completed only if there is no choice.
+    The last `naming` roles are ids. A row with no id is completed only if there is a single candidate.
     """
     kind = numbered(*codes.T)
     kinds = np.empty((kind.max() + 1, codes.shape[1]), int)
@@ -102,7 +102,10 @@ def completed(
 
 
 def identify(frame: pd.DataFrame, xy: Float[np.ndarray, "readings 2"], exact: bool) -> tuple[pd.DataFrame, list[str]]:
-    """The readings with their blanks filled in, and the roles that tell transmitters apart. `exact` keeps all."""
+    """The readings with their blank ids filled in, and the roles that tell transmitters apart.
+
+    With `exact`, the user has named the id columns, so all of them count as they are.
+    """
     roles = [role for role in frame if role.startswith("by ") or role == "column"]
     roles += [role for role in (*IDS, "mast") if role in frame]
     radio = numbered(codes_of(frame, "measure"), codes_of(frame, "technology"))

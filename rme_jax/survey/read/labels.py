@@ -28,6 +28,8 @@ from rme_jax.survey.read.signals import Signal
 from rme_jax.survey.read.tables import NO_SERVICE, Table, recoded
 
 _SHARED = ("operator", "mcc", "mnc", "floor", "building", "device", "walk")  # roles that hold for a whole row
+# Ids that mean "unknown": -1, all ones in 16 or 28 bits, Android's CellInfo.UNAVAILABLE and UNAVAILABLE_LONG (also as
+# a spreadsheet rounds it), and the MAC addresses that Android gives for none.
 _UNAVAILABLE = r"-1|-?2147483647|9223372036854775807|9\.22\d*[eE]\+?18|268435455|65535|0[02](?::00){5}|(?i:unknown)"
 _NOT_AN_ID = {"count", "mod", "distance", "age", "changes", "change", "short", "time", "type", "network", "hex"}
 _NOT_AN_OPERATOR = re.compile(r"(?i)[\d.,]{1,4}|\d+[.,]\d+|gps|gnss|network|fused|passive|true|false")
@@ -90,7 +92,7 @@ class Labels(dict[str, pd.Categorical]):
         return not (occasional and name.plain and name.role in ("cell", "name", "site", "node", "sector", "sender"))
 
     def named(self, by: Sequence[str]) -> list[Name]:
-        """The id columns that --by leaves: those named, and their likes among the neighbours."""
+        """The id columns under --by: those named, and the neighbours' columns of the same roles."""
         given = [name_of(column) for column in by]
         if len({name.group for name in given}) < len(given) or len({name.role for name in given}) != 1 or len(by) < 2:
             roles = [name.role for name in given]  # the parts of one id, and not the ids of a wide row's readings

@@ -1,4 +1,7 @@
-"""Turn a column's numbers into levels: check them against their quantity's range, convert them, and drop fillers."""
+"""Turn a column's numbers into levels: check them against their quantity's range, convert them, and drop fillers.
+
+A filler is a number that a logger writes where it has no value, such as 0, -200 or 2147483647.
+"""
 
 import dataclasses
 import re
@@ -14,10 +17,13 @@ DBM, GAIN = "dBm", "path gain"  # other measures are called by their names
 # Android's CellSignalStrength classes give the cellular ranges; margins allow for other receivers.
 _RANGES = {"rsrp": (-156, -20), "rscp": (-130, -20), "snr": (-45, 70), "rsrq": (-45, 25), "loss": (-300, -2)}
 _ANY_DBM = (-199, -2)
-# For each technology: dBm = scale * number + offset, up to the largest number.
+# (scale, offset, largest number), where dBm = scale * number + offset.
+# An index gives the lower edge of its bin. LTE RSRP: 3GPP TS 36.133, 9.1.4. NR SS-RSRP: TS 38.133, 10.1.6.
+# GSM RXLEV: TS 45.008, 8.1.4. UMTS RSCP: TS 27.007, 8.69 (+CESQ).
+# ASU is `getAsuLevel` of Android's CellSignalStrength classes.
 _SCALES = {
-    "index": {"LTE": (1, -141, 97), "NR": (1, -157, 126), "UMTS": (1, -121, 96), "GSM": (1, -111, 63)},  # 3GPP reports
-    "asu": {"LTE": (1, -140, 97), "NR": (1, -140, 97), "UMTS": (1, -120, 96), "GSM": (2, -113, 31)},  # Android
+    "index": {"LTE": (1, -141, 97), "NR": (1, -157, 126), "UMTS": (1, -121, 96), "GSM": (1, -111, 63)},
+    "asu": {"LTE": (1, -140, 97), "NR": (1, -140, 97), "UMTS": (1, -120, 96), "GSM": (2, -113, 31)},
 }
 _IMPLIED = {"rsrp": "LTE", "rscp": "UMTS", "rxlev": "GSM"}
 _COMMON_FILLERS = (0, -1, 99, 100, 127, 255, -200, -201, -999, 999, -9999, 9999)
@@ -38,12 +44,12 @@ def is_telling(values: Float[np.ndarray, "rows"]) -> Bool[np.ndarray, "rows"]:
 
 
 def telling(values: Float[np.ndarray, "rows"]) -> Float[np.ndarray, "some"]:
-    """Those numbers."""
+    """The numbers that are surely not fillers."""
     return values[is_telling(values)]
 
 
 def looks_like_dbm(values: Float[np.ndarray, "rows"]) -> bool:
-    """Whether these could be received powers. A longitude or an altitude below sea level hardly changes."""
+    """Whether these could be received powers. A western longitude is none: it has many decimals and hardly varies."""
     values = telling(values)
     if not len(values) or not -200 < np.median(values) < -15 or np.mean(values > 0) > 0.1:
         return False
@@ -89,6 +95,7 @@ def read_levels(values: Float[np.ndarray, "rows"], name: Name, unit: str | None,
 
 
 def _unit(values: Float[np.ndarray, "rows"], name: Name, technology: np.ndarray) -> str:
+    """One of `UNITS`, if the column's name and range leave no doubt."""
     values, role, words = telling(values), name.role, set(words_of(name.column))
     if role in ("snr", "rsrq", "loss") or words & {"dbw", "dbfs"}:
         return "loss" if role == "loss" else "db"
@@ -102,7 +109,7 @@ def _unit(values: Float[np.ndarray, "rows"], name: Name, technology: np.ndarray)
     if role in _IMPLIED and not re.search(r"(?i)%|percent|db\W?[u\u03bc]v", name.column):
         nr = name.technology == "NR" or bool((technology == "NR").any())
         fits = whole and high <= _SCALES["index"]["NR" if nr else _IMPLIED[role]][2]
-        if fits and np.mean(values < 44) >= 0.1:  # nobody measures a mast above -44 dBm so often
+        if fits and np.mean(values < 44) >= 0.1:  # as unsigned dBm, too many would be above -44
             return "index"
         if low >= 30 and high <= 156 and not fits:
             return "minus"
@@ -115,8 +122,10 @@ def _unit(values: Float[np.ndarray, "rows"], name: Name, technology: np.ndarray)
 
 
 def filler_of(db: Float[np.ndarray, "levels"], apart: bool) -> float:
-    """A low level such as -110 that stands for "not heard", or -inf. It is the lowest, far too common to be real,
-    and perhaps must stand `apart` from the others."""
+    """A low level such as -110 that stands for "no value", or -inf if there is none.
+
+    It is the lowest and the commonest. With `apart`, it must also lie over 3 dB below the next.
+    """
     levels, counts = np.unique(db[np.isfinite(db)], return_counts=True)
     if len(levels) < 2 or levels[0] > -90 or (apart and (len(levels) < 6 or levels[1] <= levels[0] + 3)):
         return -np.inf

@@ -40,27 +40,25 @@ class Log:
     layer: Int[np.ndarray, "readings"]  # into `layers`, of which the first has most readings
     device: Int[np.ndarray, "readings"]  # into `devices`
     db: Float[np.ndarray, "readings"]  # NaN where nothing was heard
-    fell_back: Bool[
-        np.ndarray, "readings"
-    ]  # nothing was heard of this layer, but an older technology or another SSID was
+    fell_back: Bool[np.ndarray, "readings"]  # only an older technology or another SSID was heard
     transmitters: pd.DataFrame  # title, whether its id is `unique` or it is `nameless`, its `x` and `y`, and each id
     layers: list[Layer]
     radio: str  # what the columns suggest, for layers that name no technology
     devices: list[str]
-    plane: pyproj.CRS | None
-    positions: Positions  # a few, as the first file has them
+    plane: pyproj.CRS | None  # None for local metres
+    positions: Positions  # up to 1,000 of them, in the first file's columns and system
     ids: dict[str, str]  # the column of each role that tells transmitters apart
-    columns: dict[str, str]  # and of every role
+    columns: dict[str, str]  # the column of every role
     signals: list[str]
     unread: list[str]  # columns of levels that were not used
     notes: list[str]
     rows: int
-    repeats: int
-    dropped: dict[str, int]
+    repeats: int  # rows that only repeat another
+    dropped: dict[str, int]  # rows, by reason
 
 
 class Ledger:
-    """The readings still in use, and why each row that has none left lost its last."""
+    """The readings still in use, and the reason for each row that has been dropped."""
 
     def __init__(self, entries: Sequence[Entries]) -> None:
         starts = np.cumsum([0, *(len(part.table) for part in entries)])
@@ -83,7 +81,7 @@ class Ledger:
             self.drop(reason, np.concatenate(rows)[self.frame.row.to_numpy()])
 
     def drop(self, reason: str, faulty: Bool[np.ndarray, "readings"]) -> None:
-        """Leave out some readings. Leaving out the last is an error."""
+        """Leave out some readings. It is an error if no level remains."""
         if faulty.any():
             self._reason[self.frame.row.to_numpy()[faulty]] = self._reasons.setdefault(reason, len(self._reasons))
             self.frame = self.frame[~faulty].reset_index(drop=True)
@@ -218,7 +216,7 @@ def _place(entries: Sequence[Entries], flags: Flags) -> tuple[Positions, pyproj.
             xy = part.masts.on(plane)[row]
             part.frame["mast x"], part.frame["mast y"] = xy.T
             codes, places = pd.factorize(part.masts.values[row] @ [1, 1j])
-            if len(places) < len(row) / 10:  # or else it is the jitter of a GPS
+            if len(places) < len(row) / 10:  # more places than that are GPS jitter, and name no mast
                 part.frame["mast"] = recoded(
                     np.where(np.isfinite(xy[:, 0]), codes, -1),
                     (f"{place.imag:.7g}, {place.real:.7g}" for place in places),
@@ -230,7 +228,7 @@ def _place(entries: Sequence[Entries], flags: Flags) -> tuple[Positions, pyproj.
 def _check_unread(
     entries: Sequence[Entries], frame: pd.DataFrame, stream: np.ndarray, flags: Flags, named: bool
 ) -> list[str]:
-    """Refuse to blend what an unread column tells apart. Returns a note if one may name the transmitters."""
+    """Raise if an unused column tells two signals apart. Returns a note if one may name the transmitters."""
     if flags.network or (flags.by or "").lower() == NONE:
         return []
     mixing, few = unread_labels(entries, frame, stream, with_device=not named and not flags.device)

@@ -126,7 +126,10 @@ def read_mask(path: Path, crs: pyproj.CRS | None, log: Log, pixel_m: float | Non
 
 
 def _built(image: Any, visited: tuple[np.ndarray, ...]) -> tuple[Bool[np.ndarray, "height width"], bool]:
-    """The mask, and whether it is coloured. In grey, bright is built on. In colour, the readings lie on the ground."""
+    """The mask, and whether the image is coloured.
+
+    In a grey image, bright pixels are buildings. In a coloured one, all but the colour that most readings lie on is.
+    """
     kinds = rasterio.enums.ColorInterp
     bands = image.read([1, 2, 3] if kinds.green in image.colorinterp else [1], masked=True)
     values, blank = np.nan_to_num(bands.data), np.asarray(np.ma.getmaskarray(bands).all(axis=0))

@@ -18,7 +18,7 @@ _ROLES = (None, "technology", "operator", "floor", "building", "walk", *IDS, *CA
 def unread_labels(
     entries: Sequence[Entries], frame: pd.DataFrame, stream: Int[np.ndarray, "readings"], with_device: bool
 ) -> tuple[list[str], list[str]]:
-    """The unread columns that mix signals, and all with so few values that they may name transmitters.
+    """The unused columns that tell signals apart, and all with so few values that they may name transmitters.
 
     `stream` numbers what should be one signal: one transmitter, on one floor, heard by one phone.
     """

@@ -16,8 +16,8 @@ TECHNOLOGIES = {
 }
 CELLULAR = ("NR", "LTE", "UMTS", "GSM", "CDMA")
 
-# The first role that has a phrase (words joined by +) in the name wins. Where a phrase ends in *, other words may
-# stand beside it, and tell several such columns apart. Beside the rest, they change the meaning: "battery level".
+# A name takes the first role of which it has a phrase (words joined by +). A phrase that ends in * allows unknown
+# words beside it, as in "RSRP Vodafone". The others do not, so "battery level" is no level.
 _ROLES = {
     "eci": "long+cell* eci* nci* ecgi* ncgi* cgi* raw+cell* global+cell*",
     "latitude": "latitude* lattitude* latitud* lat*",
@@ -66,14 +66,14 @@ _ROLES = {
     "other": "altitude* alt* elevation* height* noise* nf threshold* temperature* mag* magnetic* speed* heading* yaw* "
     "gain* accuracy* distance* bearing*",
 }
-LEVELS = ("rsrp", "rscp", "rxlev", "dbm", "rssi", "asu")  # the most telling first
+LEVELS = ("rsrp", "rscp", "rxlev", "dbm", "rssi", "asu")  # in order of preference, in a cellular log
 OTHER_MEASURES = ("loss", "snr", "rsrq")
 IDS = ("pci", "cell id", "cell", "name", "eci", "mac", "gateway", "sender", "site", "node", "sector", "area", "ssid")
 CELLULAR_ROLES = frozenset(["pci", "eci", "cell id", "mcc", "arfcn", "area", "sector"])
 CARRIERS = ("arfcn", "channel", "frequency", "band")
 
 _NEIGHBOUR = "neighbor neighbour neighbors neighbours nbr neigh nb nrx detected listed monitored other scell secondary"
-_FILLER = (
+_FILLER = (  # words that do not change what a name means
     "id serving pcell primary connected first all rx received receiver measured current value avg average mean median "
     "gps pos position coord coordinate deg degrees decimal m meters metres px pixel pixels "
     "dl downlink home of the ue in"
@@ -188,7 +188,7 @@ def is_known(cell: str) -> bool:
 
 
 def technology_of(text: str) -> str:
-    """The technology that a cell names. Of two, the later generation gives way: it is the add-on.
+    """The technology that a text names, or "". Of two it is the older, as LTE is the anchor of NR in EN-DC.
 
     >>> [technology_of(text) for text in ("HSPA+", "GSM900", "5GNR", "E-UTRAN", "LTE+NR", "802.11ac", "Mobile")]
     ['UMTS', 'GSM', 'NR', 'LTE', 'LTE', 'Wi-Fi', '']

@@ -35,7 +35,7 @@ class Layer:
 
     @property
     def network(self) -> str:
-        """What it is of, whatever its floor."""
+        """Its operator, technology and measure, without its floor."""
         return ", ".join(
             filter(None, (self.labels.get("operator"), self.technology, self.measure * (self.measure != DBM)))
         )
@@ -47,7 +47,7 @@ class Layer:
 
     @property
     def is_mixture(self) -> bool:
-        """Whether it holds the hidden and the rarely heard Wi-Fi networks, which together cover nobody."""
+        """Whether it holds the hidden and the rarely heard Wi-Fi networks, which no client can roam between."""
         return self.labels.get("operator") == OTHER_WLANS
 
 

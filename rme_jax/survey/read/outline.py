@@ -17,7 +17,7 @@ _Image = Bool[np.ndarray, "_ _"]
 
 
 def paper_of(rgb: UInt8[np.ndarray, "height width 3"]) -> np.ndarray:
-    """The colour that it is drawn on: that of the rim, unless the rim is a wall because the plan is cropped to it."""
+    """The background colour: that of the border, unless the plan is cropped to its outer wall."""
     rim = np.median(np.concatenate([rgb[0], rgb[-1], rgb[:, 0], rgb[:, -1]]), axis=0)
     thinned = rgb[:: len(rgb) // 200 + 1, :: rgb.shape[1] // 200 + 1].reshape(-1, 3)
     return (
@@ -86,7 +86,7 @@ def _broad(ink: _Image, pixel_m: float) -> _Image:
 
 
 def _enclosed(drawing: _Image, gap_m: float, pixel_m: float) -> _Image:
-    """What it encloses once openings of up to `gap_m` are closed."""
+    """The area that a drawing encloses once openings of up to `gap_m` are closed."""
     gap = 2 * int(min(gap_m / pixel_m, max(drawing.shape) / 2) / 2) + 1
     thin = 2 * int(_THIN_M / pixel_m / 2) + 1
     enclosed = ndimage.binary_fill_holes(ndimage.maximum_filter(np.pad(drawing, gap), gap))

@@ -19,6 +19,7 @@ LOCAL = pyproj.CRS.from_epsg(3857)  # rasterio resamples only between named syst
 SWAPPED = "latitude and longitude seem to be swapped"
 _ANTARCTIC = -60.0
 _HEMISPHERES = ((("e", "east"), ("w", "west")), (("n", "north"), ("s", "south")))
+# Words that mark a position as that of the link's fixed end, as in "gateway lat".
 _FIXED_END = {"tx", "transmitter", "sender", "gateway", "base", "cell", "site", "bs", "station", "tower", "mast", "ap"}
 
 
@@ -173,14 +174,14 @@ def _pairs(table: Table, names: Sequence[Name], roles: Sequence[str], crs: pypro
 
 
 def _moving(pairs: dict[Name, Positions]) -> list[Positions]:
-    """The pairs that may be the survey's route: not a few masts, nor a fixed station with a restless GPS.
+    """The pairs that may be the survey's route: not a few masts, nor a fixed station with GPS jitter.
 
     Radio paths are reciprocal, so the route may be that of a transmitter.
     """
     if len(pairs) < 2:
         return list(pairs.values())
     counts = {}
-    for name, pair in pairs.items():  # of squares of some 20 m, or of places in a room
+    for name, pair in pairs.items():  # distinct places, to 0.0002 degrees (some 20 m) or 0.1 m
         counts[name] = len(np.unique((pair.values[pair.usable()] * (5e3 if pair.in_degrees else 10)).round() @ [1, 1j]))
     moving = [name for name in pairs if counts[name] > 4 or counts[name] == max(counts.values())]
     moving = [name for name in moving if name.role == moving[0].role]
@@ -190,7 +191,7 @@ def _moving(pairs: dict[Name, Positions]) -> list[Positions]:
 
 
 def _like_degrees(table: Table, column: str) -> float | None:
-    """The usual value of a column that changes as little and as finely as degrees do."""
+    """The median of a column that could be degrees, as it has four decimals or more and spans under 3. Else None."""
     values = table.rows(np.arange(min(len(table), 200))).parse(column)[0]
     values = values[np.isfinite(values) & (values != 0)]
     fits = len(values) and np.abs(values).max() <= 180 and np.ptp(values) < 3 and (values != values.round(3)).any()
@@ -207,7 +208,7 @@ def _by_values(table: Table) -> list[Positions]:
 
 
 def _missing(table: Table, names: Sequence[Name]) -> str:
-    """What is known of the position, and which columns have values that could be one."""
+    """The message for a table with no position, with the columns that could hold one."""
     names = [name for name in names[:200] if table.columns.count(name.column) == 1]
     named = ("latitude", "longitude", "x", "y")
     candidates = [

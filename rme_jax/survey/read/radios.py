@@ -1,4 +1,4 @@
-"""Which radio a log is of, where no row says: its other columns often give that away."""
+"""Infer a log's radio technology from its columns, for the default threshold of layers that name none."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _WORDS = {
     "Bluetooth": {"bluetooth", "ble", "beacon", "ibeacon", "minor"},
     "Wi-Fi": {"wifi", "wlan", "ap", "bssid", "ssid"},
 }
-_WIFI_MHZ = [(2400, 2484), (5150, 7125)]
+_WIFI_MHZ = [(2400, 2484), (5150, 7125)]  # IEEE 802.11's band at 2.4 GHz, and those at 5 and 6 GHz
 
 
 def radio_of(entries: Sequence[Entries]) -> str:
@@ -30,7 +30,7 @@ def radio_of(entries: Sequence[Entries]) -> str:
         return "LoRa"
     for table, name in names:
         mhz = table.parse(name.column)[0] if name.role == "frequency" else np.zeros(0)
-        mhz = np.where(mhz < 10, 1000 * mhz, mhz)
+        mhz = np.where(mhz < 10, 1000 * mhz, mhz)  # given in GHz
         if 2 * sum(((mhz >= low) & (mhz <= high)).sum() for low, high in _WIFI_MHZ) > np.isfinite(mhz).sum():
             return "Wi-Fi"
     return "Wi-Fi" if "mac" in used else ""

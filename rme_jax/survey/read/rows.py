@@ -24,7 +24,7 @@ class NoSuchRow(InputError):
 
 
 def filtered(table: Table, conditions: Sequence[str]) -> tuple[Table, Bool[np.ndarray, "rows"]]:
-    """The rows that meet --where, and those that are blank there, which are marked: they may have had no service."""
+    """The rows that meet --where or may show a hole in its coverage, and a mask of the latter."""
     wanted: dict[str, set[str]] = {}
     for condition in conditions:
         column, equals, value = condition.partition("=")
@@ -50,7 +50,7 @@ def filtered(table: Table, conditions: Sequence[str]) -> tuple[Table, Bool[np.nd
 
 
 def mark_silence(labels: Labels, signals: Sequence[Signal], frame: pd.DataFrame) -> None:
-    """Give the long table its column `silence`, which for a row with no reading is one of that module's kinds."""
+    """Add the column `silence`: why a row has no level, as a kind such as `silence.SAID`, or -1 if it has one."""
     table, row = labels.table, frame.row.to_numpy()
     off_air, said, other, filler, busy, camped = np.zeros((6, len(table)), bool)
     for name in labels.names:
@@ -77,7 +77,7 @@ def mark_silence(labels: Labels, signals: Sequence[Signal], frame: pd.DataFrame)
                 camped |= labels[name.column].notna() & (name.role in IDS)
             elif name.role is None and table.columns.count(name.column) == 1:
                 filled = table.labels(name.column).notna()
-                busy |= filled & (filled[~silent].sum() < 0.05 * (~silent).sum())  # a column of the other message
+                busy |= filled & (filled[~silent].sum() < 0.05 * (~silent).sum())  # filled only on silent rows
     kinds = {silence.SAID: said | off_air, silence.TEXT: other, silence.BUSY: busy & ~filler, silence.FILLER: filler}
     kinds[silence.CAMPED] = camped
     # Where the network is given as "no service", a cellular level is the last one known.
@@ -85,8 +85,9 @@ def mark_silence(labels: Labels, signals: Sequence[Signal], frame: pd.DataFrame)
     frame.loc[stale, ["db", "measure", *frame.columns.intersection(["operator"])]] = np.nan
     frame["silence"] = np.where(frame.db.isna(), np.select(list(kinds.values()), list(kinds), silence.BLANK)[row], -1)
 
-    if table.find("AuthMode") and "mac" in frame:
-        frame["walk"] = frame.mac  # WiGLE keeps few readings of each scan, as separate walks would
+    if table.find("AuthMode") and "mac" in frame:  # WiGLE's CSV
+        # It keeps only some readings of each scan. With a walk for each transmitter, absence counts as no evidence.
+        frame["walk"] = frame.mac
         unavailable = (frame.db == -113) & frame.technology.isin(CELLULAR)
         frame.loc[unavailable, ["db", "silence"]] = np.nan, silence.BUSY
 
@@ -110,7 +111,7 @@ def lacking(scan: Int[np.ndarray, "entries"], wanted: Bool[np.ndarray, "entries"
 
 
 def relayed(labels: Labels) -> Bool[np.ndarray, "rows"]:
-    """Meshtastic's packets that came by way of another node, whose level they have."""
+    """Meshtastic packets whose hop limit is below their hop start. Their level is the relay's, not the sender's."""
     start, left = ([name.column for name in labels.names if name.role == role] for role in ("hop start", "hop limit"))
     if not (start and left):
         return np.zeros(len(labels.table), bool)

@@ -33,7 +33,7 @@ class Signal:
 
 
 def level_columns(table: Table, names: Sequence[Name], any_name: bool = False) -> list[Name]:
-    """The columns whose values are like dBm. An access point may have `any_name` but that of another quantity."""
+    """The columns whose values are like dBm. With `any_name`, only those named as another quantity are left out."""
     if any_name:
         names = [name for name in names if name.role not in ("latitude", "longitude", "other", *OTHER_MEASURES)]
     else:
@@ -76,7 +76,10 @@ def find_signals(
 
 
 def _arranged(found: Sequence[Name], identified: set) -> tuple[list[list[Name]], list[Name]]:
-    """The groups of columns that give one reading each; or else the columns that are one transmitter each."""
+    """The groups of columns that give one reading each; or else the columns that are one transmitter each.
+
+    `identified` has the `Name.group` of each id column.
+    """
     best = {name.technology: name.role for name in reversed(found)}
     named = PLAIN in identified  # the row has a transmitter of its own
     paired = [name for name in found if name.group in identified and not name.plain]
@@ -116,12 +119,15 @@ def _by_group(names: Sequence[Name]) -> list[list[Name]]:
 
 
 def _comparable(name: Name, best: str | None) -> bool:
-    """RSSI is the power of the whole channel, some 25 dB above RSRP."""
+    """Whether a column may share a map with levels of the role `best`.
+
+    RSSI is the power of the whole channel and RSRP that of one resource element (3GPP TS 36.214, 5.1.1 and 5.1.3).
+    """
     return name.role == best or (name.role != "asu" and not (name.role == "rssi" and best in ("rsrp", "rscp")))
 
 
 def _ranked(table: Table, names: Sequence[Name], technology: np.ndarray) -> list[Name]:
-    """The columns that may be the signal, the most telling first."""
+    """The columns that may be the signal, the likeliest first."""
     found, doubtful, empty = [], [], []
     for name in names:
         if name.role in LEVELS and not name.rest & {"tx", "noise", "threshold", "predicted", "target", "min"}:
@@ -176,7 +182,7 @@ def read_wide(table: Table, names: Sequence[Name], technology: np.ndarray, unit:
         read = levels.read_levels(values, name, unit, technology)
         rows, blanks = np.flatnonzero(np.isfinite(read.db)), blanks or bool(np.isnan(read.db).any())
         signals.append(Signal(name, rows, read.db[rows], name.technology, read.measure, read.note, own=True))
-    # A table that has blanks needs no filler, so then one must also stand apart from the levels.
+    # A logger that writes blanks needs no filler, so there a filler must also lie clear of the real levels.
     filler = levels.filler_of(np.concatenate([signal.db for signal in signals]), apart=blanks)
     return [_without(signal, filler) for signal in signals]
 

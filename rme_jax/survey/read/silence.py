@@ -8,17 +8,22 @@ from scipy.spatial import KDTree
 from rme_jax.survey.places import spacing_m
 from rme_jax.survey.read.identity import codes_of
 
-# Such a row says "no service"; has other text for its level; has another message; has a filler; still names its cell;
-# has nothing; or has only a reading of an older technology.
-SAID, TEXT, BUSY, FILLER, CAMPED, BLANK, FALLBACK = range(7)
+# The kinds of such a row. Their order matters: those after BUSY may be holes, and are tested by `_holes`.
+SAID = 0  # it says "no service"
+TEXT = 1  # it has other text for its level
+BUSY = 2  # it has another message or measurement
+FILLER = 3  # it has a number such as 0 or 2147483647
+CAMPED = 4  # it still names its cell
+BLANK = 5  # it has nothing
+FALLBACK = 6  # it has only an older technology or another SSID
 REASONS = {
     SAID: "no service where another phone had a good signal",
     TEXT: "text in place of a signal value",
     FILLER: "placeholder for a signal value",
     **dict.fromkeys((BUSY, CAMPED, BLANK, FALLBACK), "no signal value"),
 }
-_RIM = 3  # readings round each silent place
-_GOOD_DB = 10.0  # above the weakest readings
+_RIM = 3  # so many of the nearest readings judge each silent place
+_GOOD_DB = 10.0  # a good signal is this far above the first percentile of the levels
 
 
 def says_nothing(frame: pd.DataFrame) -> Bool[np.ndarray, "entries"]:
@@ -55,7 +60,8 @@ def _holes(
 ) -> tuple[Bool[np.ndarray, "silent"], Bool[np.ndarray, "silent"]]:
     """The silent places that lie amid weak readings, and those in stretches too unbroken for chance, as in a tunnel.
 
-    A logger that skips a value, or writes another message, does so anywhere. How often shows beside strong readings.
+    A logger that skips a value does so anywhere, so its rate of skipping is estimated beside the strongest readings.
+    A stretch of n silent places is unbroken if rate**n, times the number of silent places, is below 1%.
     """
     weak, unbroken = np.zeros((2, len(silent)), bool)
     if len(db) < 4 * _RIM:
@@ -75,6 +81,7 @@ def _holes(
     def is_weak(chosen: np.ndarray) -> bool:
         """Whether the readings round these places rank lower than chance would have them."""
         near = rank[np.unique(rim[chosen])]
+        # The standard error of a mean of uniform ranks drawn without replacement, as in Wilcoxon's rank-sum test.
         error = np.sqrt((1 - len(near) / len(db)) / 12 / max(len(near), 1))
         return bool(len(near) and near.mean() < 0.5 - max(0.06, 2 * error))
 

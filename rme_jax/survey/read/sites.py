@@ -18,7 +18,7 @@ from rme_jax.survey.read.places import read_places
 from rme_jax.survey.read.tables import Table, listed
 
 MAX_ROWS = 1_000_000
-# What a column's name has, what it must not have, and the range of its values.
+# A pattern that the column's name must match, one that it must not, and the range of its values.
 _QUANTITIES = {
     "height_m": (
         "height|agl|hoehe|höhe|hauteur|altura",
@@ -183,7 +183,7 @@ def _values(table: Table, column: str, key: str) -> Float[np.ndarray, "rows"]:
 
 
 def _name_column(table: Table) -> str | None:
-    """That of the sector or the access point, before that of its site."""
+    """The column of names. That of the sector or access point is preferred to that of its site."""
     for pattern in ("(cell|sector|ap|access point|gateway|transmitter) ?name", "name|label", "(site|station) ?name"):
         for column in table.columns:
             if re.fullmatch(pattern, _words(column)):

@@ -38,7 +38,7 @@ def name_key(name: str) -> str:
 
 
 def are_few(bad: int, lines: int) -> bool:
-    """Whether so many bad lines are accidents to skip. More mean that the file is not what it is taken for."""
+    """Whether the bad lines are few enough to skip. More of them mean that the file's layout was misread."""
     return bad <= max(3, lines // 20) and 2 * bad < max(lines, 1)
 
 
@@ -107,7 +107,7 @@ class Table:
         return recoded(codes, distinct.str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True).mask(distinct == ""))
 
     def numbers(self, column: str) -> tuple[Float[np.ndarray, "rows"], Bool[np.ndarray, "rows"]]:
-        """A column as `parse` gives it. Much other text is an error."""
+        """As `parse`, but more than a few cells of other text are an error."""
         values, other = self.parse(column)
         if other.any() and not are_few(int(other.sum()), len(self)):
             raise self._error(column, other, f"is not a number ({other.sum():,} of {len(self):,} cells are not)")
@@ -126,7 +126,7 @@ class Table:
                 pass  # spaces, units, words or another decimal mark
 
         codes, distinct = self._distinct(column)
-        point, comma = _both_readings(distinct)
+        point, comma = _by_either_mark(distinct)
         mark = _evident_mark(point, comma) or self.decimal
         first, second = (comma, point) if mark == "," else (point, comma)
         values = np.where(np.isnan(first), second, first)
@@ -149,7 +149,7 @@ class Table:
         cells = pc.utf8_trim_whitespace(pa.chunked_array(chunks, pa.string()).unique())
         if not pc.any(pc.match_substring(cells, ",")).as_py():
             return "." if pc.any(pc.match_substring_regex(cells, r"^[-+]?\d*\.(\d{1,2}|\d{4,})$")).as_py() else None
-        return _evident_mark(*_both_readings(cells.to_pandas()))
+        return _evident_mark(*_by_either_mark(cells.to_pandas()))
 
     @functools.cached_property
     def _by_key(self) -> dict[str, list[int]]:
@@ -189,7 +189,7 @@ def listed(names: Iterable[str], most: int = 12) -> str:
     return ", ".join(repr(name[:40]) for name in names[:most]) + (", ..." if len(names) > most else "")
 
 
-def _both_readings(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+def _by_either_mark(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """Each cell's value with a decimal point, and with a decimal comma; NaN where it cannot be read that way."""
     cells = cells.str.replace(_UNIT, "", regex=True).str.replace("[\N{MINUS SIGN}\N{EN DASH}]", "-", regex=True)
     readings = np.full((2, len(cells)), np.nan)
@@ -203,7 +203,7 @@ def _both_readings(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _degrees(cells: pd.Series) -> np.ndarray:
-    """Angles with minutes, seconds or a hemisphere, as lists of sites have them."""
+    """Decimal degrees from degrees, minutes, seconds and a hemisphere, as in 47°18'36"N."""
     parts = cells.astype(object).str.replace(",", ".").str.extract(_ANGLE.format(r"([0-9]+(?:\.[0-9]+)?)"))
     degrees = parts[1].astype(float) + parts[[2, 3]].astype(float).fillna(0) @ [1 / 60, 1 / 3600]
     return np.where(parts[[0, 4]].isin(["-", "S", "W"]).any(axis=1), -degrees, degrees)
