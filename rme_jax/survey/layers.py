@@ -1,7 +1,7 @@
 """From a log to the estimator of each of its layers."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from rme_jax.survey.grid import bounds_of, cell_size
 from rme_jax.survey.listing import with_listed
 from rme_jax.survey.read.levels import DBM
 from rme_jax.survey.read.log import Log
+from rme_jax.survey.read.networks import Layer
 from rme_jax.survey.read.positions import moved
 from rme_jax.survey.read.sites import SiteList
 
@@ -24,7 +25,7 @@ _SQUARE_M = 4.0  # the largest square in which readings are averaged, until ther
 # About where a phone loses service, in dBm. A hole is drawn below this, or below the weakest reading.
 _SENSITIVITY = {"LTE": -120.0, "NR": -120.0, "UMTS": -110.0, "GSM": -105.0, "CDMA": -105.0}
 _INDOORS_M = 60.0  # a survey in local metres that is shorter than this is of a building
-_TINY = 10  # so few transmitters are mapped however rarely they were heard
+_TINY = 10  # a log of at most so many transmitters is mapped however rarely they were heard
 
 
 def fit_layers(
@@ -37,14 +38,15 @@ def fit_layers(
 ) -> list[Coverage]:
     """The layers that have a site, the largest first. Each has its drawing. `kind` is that of the log, if given."""
     drawings, kinds = _with_shared_scans(log, drawings, kind)
-    for fewest in (FEWEST, 1)[: 1 + (len(log.transmitters) <= _TINY)]:
-        layers = [
-            _fit_layer(log, index, settings, drawing, kinds[index], threshold_db, listed, fewest)
-            for index, drawing in enumerate(drawings)
-        ]
-        if any(layers):
-            break
-    found = [layer for layer in layers if layer]
+
+    def fitted(indices: Iterable[int], fewest: int) -> list[Coverage]:
+        layers = (_fit_layer(log, i, settings, drawings[i], kinds[i], threshold_db, listed, fewest) for i in indices)
+        return [layer for layer in layers if layer]
+
+    if found := fitted(range(len(drawings)), FEWEST):
+        found += fitted(_left_unmapped(log, [coverage.layer for coverage in found]), 1)
+    elif len(log.transmitters) <= _TINY:
+        found = fitted(range(len(drawings)), 1)
     sites, by = sum(len(layer.fit.groups) for layer in found), " and ".join(map(repr, log.ids.values()))
     if not sites:
         raise InputError(
@@ -54,6 +56,15 @@ def fit_layers(
     if sites > MAX_SITES:
         raise InputError(f"the survey has {sites:,} transmitters by {by}, and the limit is {MAX_SITES:,}: use --where")
     return sorted(found, key=lambda layer: (layer.layer.is_mixture, -np.isfinite(log.db[layer.readings]).sum()))
+
+
+def _left_unmapped(log: Log, mapped: Sequence[Layer]) -> Iterator[int]:
+    """The layers of a floor, or of an operator on it, that was surveyed and has no map, as little was heard there."""
+    for index, layer in enumerate(log.layers):
+        operators = [other.labels.get("operator") for other in mapped if other.storey == layer.storey]
+        missing = not operators or layer.labels.get("operator") not in (None, "", *operators)
+        if missing and not layer.is_mixture and len(np.unique(log.xy[log.layer == index], axis=0)) >= FEWEST:
+            yield index
 
 
 def _with_shared_scans(
@@ -82,6 +93,7 @@ def _with_shared_scans(
 
 
 def _square_m(xy: np.ndarray) -> float:
+    """The side of the squares in which readings are averaged: half a map cell."""
     return min(cell_size(bounds_of(xy, float(np.ptp(xy, axis=0).max()) / 4)) / 2, _SQUARE_M)
 
 

@@ -53,6 +53,15 @@ def test_a_tunnel_shows_among_rows_that_carry_no_level(save, share):
     assert weak[HOLE].mean() > 0.9 and not weak[np.abs(X - 2050) > 400].any()
 
 
+@pytest.mark.parametrize("column", ["floor", "operator"])
+def test_a_floor_or_an_operator_with_next_to_no_service_is_mapped(save, column):
+    dead = drive()[:40].assign(rsrp=["-119", "-118", *["No service"] * 38], **{column: "B"})
+    points = mapped(
+        save, pd.concat([drive()[:40].assign(**{column: "A"}), dead]), AT[:2].assign(x=300, **{column: ["A", "B"]})
+    ).points
+    assert points.heard.tolist() == [True, False] and points.predicted_db[1] < -119
+
+
 def test_another_message_is_no_hole_even_in_a_stretch(save):
     rows = drive(dip_db=0)
     rows.loc[HOLE, ["rsrp", "pci", "event"]] = None, None, "ping"
