@@ -20,12 +20,13 @@ from rme_jax.survey.read.names import name_of
 from rme_jax.survey.read.positions import convert
 from rme_jax.survey.read.tables import listed
 
-_Z = 1.96  # chance passes this in 5% of the cells
+_Z = 1.96  # a two-sided test at the 5% level
 _PHONES_DB, _OFFSET_DB = 4.0, 1.0  # how far apart two unknown phones read; the error of an estimated offset
-_LEAST_DB = 0.7  # of a map's deviation: levels are logged in whole dB, and a cell is not a point
-_BLOCKS, _NEAREST = 100, 9  # ground that both surveys measured is cut into so many blocks, and so many vote on a cell
-_DRIFT_DB = 1.5  # what the same phone reads differently on another day
-_SURE = 0.25  # a patch must have changed beyond chance in this share, and be this share of its hole
+_LEAST_DB = 0.7  # the least standard deviation of a map: levels are logged in whole dB, and a cell is not a point
+_BLOCKS = 100  # ground that both surveys measured is cut into at most so many blocks
+_NEAREST = 9  # a cell's neighbourhood is so many of them
+_DRIFT_DB = 1.5  # standard deviation of one phone's readings from day to day
+_SURE = 0.25  # of a patch must change beyond chance, and of a hole be such patches, for it to close or open
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,7 @@ def compare(layers: Sequence[Coverage], earlier: Sequence[Earlier]) -> list[Chan
 
 
 def _counterpart(coverage: Coverage, earlier: Sequence[Earlier]) -> Earlier | None:
-    """A label that only one of the logs has does not set them apart."""
+    """The earlier layer of the same network, floor and quantity. A survey of one layer may lack some of its labels."""
     own = coverage.layer.labels | {"measure": coverage.layer.measure}
 
     def alike(before: Earlier, strictly: bool) -> bool:
@@ -141,7 +142,8 @@ def _shifted(
 ) -> Bool[np.ndarray, "cells"]:
     """Which `cells` share in a change of their whole neighbourhood, which shows even if it is too small for one cell.
 
-    Where both surveys measured, shadowing cancels. What chance does there shows between blocks near each other.
+    Where both surveys measured (`paired`), shadowing cancels in the difference. The test is on the median change of
+    the nearest blocks of such cells, and its noise is estimated from the differences between neighbouring blocks.
     `common` is the variance that all blocks share.
     """
     xy, side_m = grid.positions(np.argwhere(paired)), 2 * grid.cell_m
@@ -150,23 +152,19 @@ def _shifted(
     if not len(xy) or block.max() < 2 * _NEAREST:
         return np.zeros(cells.sum(), bool)
     tree, db = KDTree(means(block, xy)), means(block, change[paired])
-    # By the median, so that the rim of a real change does not count. One walk crosses many blocks, so all the votes
-    # are worth two independent ones.
+    # 1.48 median absolute differences estimate a standard deviation, without counting the rim of a real change.
+    # One walk crosses many blocks, so a neighbourhood's blocks count as only two independent ones.
     block_db = 1.48 * np.median(np.abs(db[:, None] - db[tree.query(tree.data, range(2, 2 * _NEAREST))[1]])) / 2**0.5
-    remote = np.maximum(variance[cells] - np.median(variance[paired]), 0)  # a cell far from the votes needs more
+    remote = np.maximum(variance[cells] - np.median(variance[paired]), 0)  # extra variance far from those blocks
     std_db = np.sqrt(block_db**2 / 2 + common + 0.03 * remote)
     shift = np.median(db[tree.query(grid.positions(np.argwhere(cells)), _NEAREST)[1]], axis=1)
     return (np.abs(shift) > _Z * std_db) & (change[cells] * np.sign(shift) > _Z * std_db / 2)
 
 
 def _phone_shift(coverage: Coverage, earlier: Earlier) -> tuple[float | None, float]:
-    """What takes the earlier reference phone to today's, through a phone of both surveys; and its deviation."""
+    """The offset from the earlier reference phone to today's, by the phones of both surveys; and its deviation."""
     offsets, then = coverage.offsets, {fold(name): db for name, db in earlier.offsets.items()}
-    now = {
-        fold(name): float(offsets.db[index])
-        for index, name in enumerate(coverage.log.devices)
-        if offsets.meetings[index]
-    }
+    now = {fold(coverage.log.devices[index]): float(offsets.db[index]) for index in np.flatnonzero(offsets.known)}
     reference = fold(coverage.log.devices[offsets.reference])
     if then.get(reference) == 0 or not reference or "" in then:  # a log that names no phone is taken for the same
         return 0.0, 0.0

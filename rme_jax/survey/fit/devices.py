@@ -3,15 +3,15 @@
 import dataclasses
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy import sparse
 from scipy.spatial import KDTree
 
 from rme_jax.survey.places import means, squares
 
-_NEIGHBOURS = 4
+_NEIGHBOURS = 4  # each place is compared with those of its nearest that another phone measured
 _MEET = 15.0  # phones meet within this many of the survey's squares
-_PRIOR_DB = 8.0
+_PRIOR_DB = 8.0  # standard deviation of an offset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Offsets:
     """How much higher each phone reads than the reference, which is the one that went to most places."""
 
     db: Float[np.ndarray, "devices"]
-    meetings: Int[np.ndarray, "devices"]  # with none, the offset is unknown and taken as 0
+    known: Bool[np.ndarray, "devices"]  # whether it met the reference, itself or through other phones
     reference: int
 
 
@@ -33,10 +33,10 @@ def fit_offsets(
 ) -> Offsets:
     """Least squares on the differences between neighbouring readings of one radio cell by two phones.
 
-    Comparing the phones' averages instead would mistake a route through a weak area for a deaf phone.
+    Comparing the phones' averages instead would mistake a route through a weak area for an insensitive phone.
     """
     if devices == 1:
-        return Offsets(np.zeros(1), np.zeros(1, int), 0)
+        return Offsets(np.zeros(1), np.zeros(1, bool), 0)
     meet_m = _MEET * square_m
     key = (squares(xy, 2 * square_m) * (cell.max() + 1) + cell) * devices + device
     _, first, place = np.unique(key, return_index=True, return_inverse=True)
@@ -54,5 +54,6 @@ def fit_offsets(
     prior = np.where(np.arange(devices) == reference, 1e12, _PRIOR_DB**-2)
     normal = design.T @ sparse.diags_array(weight) @ design + sparse.diags_array(prior)
     offsets = sparse.linalg.spsolve(normal.tocsc(), design.T @ (weight * (db[here] - db[there])))
-    meetings = np.bincount(device[np.union1d(here, there)], minlength=devices)
-    return Offsets(offsets - offsets[reference] * (meetings > 0), meetings, reference)
+    group = sparse.csgraph.connected_components(normal, directed=False)[1]
+    linked = group == group[reference]
+    return Offsets(offsets - offsets[reference] * linked, linked & (linked.sum() > 1), reference)

@@ -162,6 +162,7 @@ def _rows(layers: Sequence[Coverage]) -> dict[str, Any]:
 
 
 def _depth_m(drawn: Map, xy: np.ndarray) -> np.ndarray:
+    """How far inside a building each position lies."""
     if not drawn.building.any():
         return np.zeros(len(xy))
     return np.maximum(ndimage.distance_transform_edt(drawn.building)[drawn.grid.cells(xy)] - 0.5, 0) * drawn.grid.cell_m
@@ -232,7 +233,7 @@ def _devices(coverage: Coverage) -> list[dict[str, Any]]:
             "name": names[index],
             "readings": int(counts[index]),
             "reference": index == offsets.reference,
-            "offset_db": round(float(offsets.db[index]), 2) if offsets.meetings[index] else None,
+            "offset_db": round(float(offsets.db[index]), 2) if offsets.known[index] else None,
         }
         for index in np.flatnonzero(counts).tolist()
         if np.count_nonzero(counts) > 1
@@ -261,6 +262,7 @@ def _sites(coverage: Coverage, before: int, checked: dict[int, Validation | None
                 "noise_floor_db": site.fit.floor_db,
                 "transmitter": None if field.transmitter is None else _place(coverage, field.transmitter),
                 "listed": _listed(site),
+                # Version 0.1.0 weighted differently near the readings and far from them, and its keys stay.
                 "weights": {name: {"near": weight, "far": weight} for name, weight in weights.items()},
                 "validation": validation and dataclasses.asdict(validation),
             }

@@ -66,7 +66,8 @@ def _layer(layer: dict[str, Any], sites: list[dict[str, Any]], most: int) -> lis
     lines = [f"log: {KINDS[layer['log']]}"]
     for device in layer["devices"][:_LISTED]:
         if not device["reference"]:
-            offset = "unknown, as it met no other" if device["offset_db"] is None else f"{device['offset_db']:+.1f} dB"
+            db = device["offset_db"]
+            offset = f"unknown, as no route links it to {layer['reference_device']}" if db is None else f"{db:+.1f} dB"
             lines.append(f"offset of {device['name']}: {offset}")
     for site in sorted(sorted(sites, key=lambda site: -site["places"])[:most], key=lambda site: site["number"]):
         name = f"radio cell {site['name']}" if site["name"] else "map"

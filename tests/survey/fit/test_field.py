@@ -200,12 +200,12 @@ def test_suggestions_favour_uncertainty_and_keep_apart():
 
 def test_phones_are_compared_where_they_meet_not_by_their_averages():
     rng = np.random.default_rng(0)
-    x = np.concatenate([rng.uniform(0, 600, 500), rng.uniform(400, 800, 300), rng.uniform(3000, 3100, 50)])
-    device = np.repeat([0, 1, 2], [500, 300, 50])
-    db = -60 - 0.05 * x + np.array([0, 6, 9])[device] + rng.normal(0, 2, len(x))
-    offsets = fit_offsets(np.column_stack([x, 0 * x]), db, 0 * device, device, 3, 4.0)
-    np.testing.assert_allclose(offsets.db, [0, 6, 0], atol=0.7)
-    assert (offsets.meetings > 0).tolist() == [True, True, False]
+    x = np.concatenate([rng.uniform(0, 600, 500), rng.uniform(400, 800, 300), rng.uniform(3000, 3100, 100)])
+    device = np.repeat([0, 1, 2, 3], [500, 300, 50, 50])  # the last two meet only each other
+    db = -60 - 0.05 * x + np.array([0, 6, 9, 9])[device] + rng.normal(0, 2, len(x))
+    offsets = fit_offsets(np.column_stack([x, 0 * x]), db, 0 * device, device, 4, 4.0)
+    np.testing.assert_allclose(offsets.db, [0, 6, 0, 0], atol=0.7)
+    assert offsets.known.tolist() == [True, True, False, False]
 
 
 def test_distant_groups_are_sites_but_a_thin_survey_is_one():
