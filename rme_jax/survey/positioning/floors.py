@@ -1,7 +1,7 @@
 """Building and floor from a scan: a stacked autoencoder whose code feeds one multi-label head.
 
-After Kim et al. (arXiv:1710.00951). Here the autoencoder denoises, and is trained together with the head, on scans
-distorted as another phone on another day would hear them.
+After Kim et al. (arXiv:1710.00951). Here the autoencoder denoises (Vincent et al., 2008), and is trained together with
+the head, on scans distorted as another phone on another day would hear them.
 """
 
 import functools
@@ -19,7 +19,8 @@ STEPS = 2000
 WIDTHS = (256, 64)  # the published 64-4-64 loses too much in its 4 numbers
 _BUILDING_WEIGHT = 2.0  # against 1 for floors: the wrong building is the worse mistake
 _NORM = 8.0  # of a scan's features
-_PHONE_DB, _FADING_DB, _MOST_LOST = 6.0, 4.0, 0.6
+_PHONE_DB, _FADING_DB = 6.0, 4.0  # standard deviations of the distortions
+_MOST_LOST = 0.6  # the largest share of a scan's access points that is dropped
 _BATCH = 128
 _CHUNK = 512
 

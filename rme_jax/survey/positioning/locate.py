@@ -14,6 +14,7 @@ from rme_jax.files import StrPath
 from rme_jax.survey.positioning.locator import Locator, Placed
 from rme_jax.survey.positioning.scans import read_scans, read_survey
 from rme_jax.survey.read.flags import Flags, conditions
+from rme_jax.survey.read.levels import UNITS
 from rme_jax.survey.read.tables import name_key, write_table
 
 
@@ -34,6 +35,7 @@ def locate(
     save: StrPath | None = None,
     overwrite: bool = False,
     access_points: str | None = None,
+    unit: str | None = None,
     where: str | Sequence[str] | Mapping[str, Any] = (),
     **columns: str | None,
 ) -> Located:
@@ -47,18 +49,20 @@ def locate(
         raise InputError("there are no scans to place: name their table with --scans")
     if save and Path(save).suffix.lower() != ".npz":
         raise InputError(f"a kept fit's name must end in .npz, unlike {save}")
+    if unit is not None and (unit := unit.lower()) not in UNITS:
+        raise InputError(f"--unit must be one of {', '.join(UNITS)}")
 
-    flags, notes = Flags(signal=access_points, where=conditions(where), **columns), []  # type: ignore[arg-type]
+    flags, notes = Flags(signal=access_points, unit=unit, where=conditions(where), **columns), []
     if isinstance(survey, Locator) or (len(paths) == 1 and Path(paths[0]).suffix.lower() == ".npz"):
         locator = survey if isinstance(survey, Locator) else Locator.load(paths[0])
         new = read_scans(scans, locator.access_points.tolist(), float(locator.filler_db), flags) if scans else None
     else:
         known = read_survey(paths, flags)
-        new = (
-            read_scans(scans, known.access_points.tolist(), known.filler_db, flags) if scans else None
-        )  # to fail early
+        # Read before the fit, so that a bad table fails at once.
+        new = read_scans(scans, known.access_points.tolist(), known.filler_db, flags) if scans else None
         locator = Locator.fit(known)
-        sizes = f"{len(known.db):,} scans, {len(known.access_points):,} access points and {len(locator.floors)} floors"
+        floors = f"{len(locator.floors)} floor{'s' * (len(locator.floors) > 1)}"
+        sizes = f"{len(known.db):,} scans, {len(known.access_points):,} access points and {floors}"
         notes += [f"fitted {sizes}", *(f"left out {count:,} rows: {why}" for why, count in known.dropped.items())]
     if save:
         locator.save(save)

@@ -26,7 +26,7 @@ class Placed(NamedTuple):
 
     floor: np.ndarray  # (building, floor) as text
     xy: Float[np.ndarray, "scans 2"]  # in the survey's coordinates
-    radius_m: Float[np.ndarray, "scans"]  # the true place is this close 9 times in 10
+    radius_m: Float[np.ndarray, "scans"]  # the true place is this close about 9 times in 10
     floor_probability: Float[np.ndarray, "scans"]
     heard: Int[np.ndarray, "scans"]  # known access points
 
@@ -84,7 +84,7 @@ class Locator:
 
         chance = softmax(evidence + _NETWORK_WEIGHT * odds, axis=1)
         best = chance.argmax(axis=1)
-        # Floors of one building lie above each other, so doubt between them still agrees on the position.
+        # Floors of one building lie above each other, so the position is averaged over them.
         weight = chance * (self.floors[best, :1] == self.floors[:, 0])
         xy_m = np.einsum("sf,sfd->sd", weight / weight.sum(axis=1, keepdims=True), mean_m)
         radius_m = _RADIUS * np.sqrt(np.sum(chance * (variance + np.sum((mean_m - xy_m[:, None]) ** 2, -1)), axis=1))

@@ -17,18 +17,19 @@ _NEIGHBOURS = 24
 _SQUARES = 32  # scans are averaged in square metres, or in smaller squares if fewer than this would span the floor
 
 # Lengths are in units of the survey's spacing, so that the same settings serve an office and a town.
-_GRID = 0.4
+_GRID = 0.4  # between spots
 _REACH = 0.6  # spots lie this close to a surveyed place
-_HEARD_LENGTH = 1.0
-_LEVEL_LENGTH = 3.0
-_NUGGET = 0.2
-_FAINT_DB, _FAINT_WEIGHT = 13.0, 0.1  # what is seldom heard is probably faint
-_STRAY, _SURE = 0.04, 0.7  # anything may be heard anywhere, and nothing is heard always
-_FADING_DB, _FREEDOM = 3.5, 12.0
-_PHONE_DB = 4.0
-_HEARD_WEIGHT = 1.5
-_TEMPER = 0.6
-_SHAPE_WEIGHT = 6.0
+_HEARD_LENGTH = 1.0  # over which the share of scans that hear an access point is smoothed
+_LEVEL_LENGTH = 3.0  # decorrelation distance of its level
+
+_NUGGET = 0.2  # as a share of the sill
+_FAINT_DB, _FAINT_WEIGHT = 13.0, 0.1  # the prior strength and its weight: what is seldom heard is probably faint
+_STRAY, _SURE = 0.04, 0.7  # the chance of hearing an access point is _STRAY + _SURE * the survey's share
+_FADING_DB, _FREEDOM = 3.5, 12.0  # scale and degrees of freedom of the residuals
+_PHONE_DB = 4.0  # standard deviation of a phone's offset
+_HEARD_WEIGHT = 1.5  # of hearing an access point, against 1 for missing one
+_TEMPER = 0.6  # the log likelihood is divided by this times the root of the number of access points heard
+_SHAPE_WEIGHT = 6.0  # of the cosine similarity between a scan and a spot
 
 
 class FloorMaps(NamedTuple):
@@ -112,6 +113,9 @@ def log_likelihood(maps: FloorMaps, strength: Float[np.ndarray, "scans all"]) ->
 
 
 def _shape(strength: np.ndarray, heard: np.ndarray | float = 1.0) -> np.ndarray:
-    """Unit vectors that the strongest access points dominate. Those are the nearest, and tell floors apart best."""
+    """Unit vectors of "powed" strengths (Torres-Sospedra et al., 2015).
+
+    The strongest access points dominate them. Those are the nearest, and tell floors apart best.
+    """
     raised = heard * np.fmax(strength + 5, 0) ** 2.7
     return raised / np.maximum(np.linalg.norm(raised, axis=1, keepdims=True), 1e-6)

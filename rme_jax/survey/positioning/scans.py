@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from rme_jax.errors import InputError
 from rme_jax.files import StrPath
-from rme_jax.survey.read.entries import read_entries
+from rme_jax.survey.read.entries import Entries, read_entries
 from rme_jax.survey.read.flags import Flags
 from rme_jax.survey.read.formats import read_tables
 from rme_jax.survey.read.identity import codes_of, numbered
@@ -50,23 +50,11 @@ class Scans:
 def read_survey(paths: Sequence[StrPath], flags: Flags) -> Survey:
     """Find the places and the access points, and leave out the rows that lack either."""
     try:
-        entries, units = read_all(paths, flags, None, fingerprints=True), set()
+        entries = [_with_positions(part, flags) for part in read_all(paths, flags, None, fingerprints=True)]
     except InputError as error:  # the reader names the flags of `rme predict`
         message = str(error).replace("--latitude and --longitude, or with ", "").replace("--signal", "--access_points")
         raise InputError(message.replace("--latitude", "--y").replace("--longitude", "--x")) from error
-    for index, part in enumerate(entries):
-        assert part.positions is not None
-        # Some surveys call projected metres longitude and latitude.
-        degrees = (
-            name_of(part.positions.columns[0]).role == "longitude"
-            and not np.mean(np.abs(part.positions.values) > 360) > 0.2
-        )
-        positions = dataclasses.replace(part.positions, crs=WGS84 if degrees else None)
-        check_positions(part.table.source, positions)
-        part.frame["x"], part.frame["y"] = positions.values[part.frame.row.to_numpy()].T
-        entries[index] = dataclasses.replace(part, positions=positions)
-        units.add(degrees)
-    ledger = Ledger(entries)
+    ledger, units = Ledger(entries), {part.positions.in_degrees for part in entries if part.positions}
     if len(units) > 1:
         raise InputError(f"{ledger.source} are partly in degrees and partly in metres")
     for role in {"building", "floor"} & set(ledger.frame):
@@ -93,22 +81,43 @@ def read_survey(paths: Sequence[StrPath], flags: Flags) -> Survey:
     )
 
 
+def _with_positions(part: Entries, flags: Flags) -> Entries:
+    """Tell degrees from metres: some surveys call metres longitude and latitude, and some call degrees x and y."""
+    assert part.positions is not None
+    values = part.positions.values
+    degrees = name_of(part.positions.columns[0]).role in ("longitude", "latitude")
+    if len(given := values[np.isfinite(values).all(axis=1) & values.any(axis=1)]):
+        low, high = np.quantile(given, [0.05, 0.95], axis=0)
+        degrees |= np.abs([low, high]).max() <= 180 and 0 < (high - low).max() < 1  # too small a survey for metres
+    degrees = degrees and not np.mean(np.abs(values) > 360) > 0.2
+    positions = dataclasses.replace(part.positions, crs=WGS84 if degrees else None)
+    check_positions(part.table.source, positions, latitude_named=bool(flags.y))
+    part.frame["x"], part.frame["y"] = values[part.frame.row.to_numpy()].T
+    return dataclasses.replace(part, positions=positions)
+
+
+def _numbers(names: Sequence[str], access_points: Sequence[str]) -> Int[np.ndarray, "names"]:
+    """Which surveyed access point each name is, or -1. Exact spellings go first: beacon 1-11 is not beacon 11-1."""
+    exact, given = {name: index for index, name in enumerate(access_points)}, set(names)
+    loose = {name_key(name): index for name, index in exact.items() if name not in given}
+    return np.array([exact.get(name, loose.get(name_key(name), -1)) for name in names], int)
+
+
 def read_scans(path: StrPath, access_points: Sequence[str], filler_db: float, flags: Flags) -> Scans:
     """Scans with a column for each access point, or with a row for each and a column that tells scans apart."""
-    number = {name_key(name): index for index, name in enumerate(access_points)}
-    (table,) = read_tables(path, lambda cell: name_key(cell) in number or is_known(cell))
-    matched = [column for column in table.columns if name_key(column) in number]
+    keys = set(map(name_key, access_points))
+    (table,) = read_tables(path, lambda cell: name_key(cell) in keys or is_known(cell))
+    numbers = zip(table.columns, _numbers(table.columns, access_points), strict=True)
+    matched = {column: number for column, number in numbers if number >= 0}
     if matched:
         signals = read_wide(table, [Name(column, "dbm") for column in matched], np.full(len(table), ""), flags.unit)
         scan, db = (np.concatenate([getattr(signal, field) for signal in signals]) for field in ("rows", "db"))
-        point = np.repeat([number[name_key(column)] for column in matched], [len(signal.rows) for signal in signals])
-        others = [name for name in map(name_of, table.columns) if name_key(name.column) not in number]
+        point = np.repeat(list(matched.values()), [len(signal.rows) for signal in signals])
+        others = [name_of(column) for column in table.columns if column not in matched]
         strangers = [name.column for name in level_columns(table, others, any_name=True)]
         unheard = [name.column for name in others if name.role is None and (table.parse(name.column)[0] == 100).all()]
-        own, counts = (
-            table.frame(without=[*matched, *strangers, *unheard]),
-            (len(strangers), len(number) - len(matched)),
-        )
+        own = table.frame(without=[*matched, *strangers, *unheard])
+        counts = len(strangers), len(access_points) - len(set(matched.values()))
     else:
         lacking = InputError(
             f"{path} has no column or row for any of the survey's access points, such as {access_points[0]!r}"
@@ -117,24 +126,20 @@ def read_scans(path: StrPath, access_points: Sequence[str], filler_db: float, fl
             raise lacking
         entries = read_entries(table, Flags(by=flags.by, unit=flags.unit), None, fingerprints=True, placed=False)
         frame, role = entries.frame.sort_values("row", kind="stable"), _naming_role(entries.frame)
-        known = np.array(
-            [*(number.get(name_key(name), -1) for name in frame[role].cat.categories), -1] if role else [-1]
-        )
+        known = np.append(_numbers(list(frame[role].cat.categories) if role else [], access_points), -1)
         if known.max() < 0:
             raise lacking
-        scan, point, db = (
-            pd.factorize(_scans(frame, role, table.source))[0],
-            known[codes_of(frame, role)],
-            frame.db.to_numpy(),
-        )
+        scan = pd.factorize(_scans(frame, role, table.source))[0]
+        point, db = known[codes_of(frame, role)], frame.db.to_numpy()
         by_scan = entries.table.frame(without=[*entries.signals, entries.columns[role]]).iloc[frame.row].groupby(scan)
         own, counts = by_scan.first().loc[:, (by_scan.nunique() == 1).all()], (int((known[:-1] < 0).sum()), 0)
     heard = (point >= 0) & (db > filler_db)
-    levels = _spread(scan[heard], point[heard], db[heard], len(number), table.source, len(own))
+    levels = _spread(scan[heard], point[heard], db[heard], len(access_points), table.source, len(own))
     return Scans(table, own.reset_index(drop=True), levels, *counts)
 
 
 def _naming_role(frame: pd.DataFrame) -> str:
+    """The column of the entries that names the access point, or ""."""
     roles = ("column", "by 0", "mac", "gateway", "sender", *IDS)
     return next((role for role in roles if role in frame and frame[role].notna().any()), "")
 

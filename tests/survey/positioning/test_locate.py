@@ -11,7 +11,7 @@ from rme_jax.cli.main import main
 from rme_jax.errors import InputError
 from rme_jax.survey.positioning import floors, radio_maps
 from rme_jax.survey.positioning.locator import Locator
-from rme_jax.survey.positioning.scans import read_survey
+from rme_jax.survey.positioning.scans import read_scans, read_survey
 from rme_jax.survey.read.flags import Flags
 
 POINTS = [f"AP{index:02}" for index in range(24)]
@@ -100,6 +100,25 @@ def test_degrees_row_order_and_repeats_do_not_move_a_place(tmp_path):
     np.testing.assert_allclose(degrees.radius_m.mean(), metres.radius_m.mean(), rtol=0.15)
 
 
+def test_degrees_are_known_under_any_name_and_swapped_ones_can_be_mended(tmp_path):
+    frame = scans_at(10, seed=5)
+    frame = frame.assign(X=139.7 + frame.X / 1e5, Y=35.7 + frame.Y / 1e5)
+    assert read_survey([saved(tmp_path, frame)], Flags()).degrees
+    swapped = saved(tmp_path, frame.rename(columns={"X": "lat", "Y": "lon"}))
+    with pytest.raises(InputError, match="--y=lon --x=lat"):
+        read_survey([swapped], Flags())
+    np.testing.assert_allclose(read_survey([swapped], Flags(x="lat", y="lon")).xy, frame[["X", "Y"]])
+
+
+@pytest.mark.parametrize(
+    "table", ["b11-1,b1-11,B2_1\n-60,-70,-80", "scan,mac,rssi\n1,b11-1,-60\n1,b1-11,-70\n1,B2_1,-80"]
+)
+def test_beacons_that_differ_only_in_punctuation_stay_apart(tmp_path, table):
+    (tmp_path / "scans.csv").write_text(table)
+    scans = read_scans(tmp_path / "scans.csv", ["b1-11", "b11-1", "b2-1"], -140.0, Flags())
+    assert scans.db.tolist() == [[-70, -60, -80]]
+
+
 def test_survey_rows_are_left_out_with_a_reason(tmp_path):
     frame = scans_at(10, seed=5)
     frame.loc[0, "X"], frame.loc[1, "Floor"], frame.loc[2, POINTS] = np.nan, np.nan, np.nan
@@ -137,6 +156,8 @@ def test_bad_input_names_the_cause_and_loses_nothing(fit, tmp_path):
     for cause, arguments in cases.items():
         with pytest.raises(InputError, match=cause):
             rme_jax.locate(*arguments)
+    with pytest.raises(InputError, match="--unit must be"):
+        rme_jax.locate(fit, scans, unit="watts")
     assert len(pd.read_csv(scans)) == len(pd.read_csv(tmp_path / "a.csv")) == 5
 
 
