@@ -2,6 +2,9 @@
 
     cov(a, b) = sill * (mean over spaces of exp(-|a - b|) + covariates(a) . covariates(b) + noise * [a is b])
 
+The sill is the variance of shadowing, and `noise` the nugget as a share of it. The exponential kernel is Gudmundson's
+(1991) model of shadowing; the predictor and its variance are those of Cressie (Statistics for Spatial Data, 1993).
+
 Up to `_EXACT` points it is exact. Past that, the plane is cut into boxes, each box is solved with its own points and an
 ever thinner choice of the farther ones, and neighbouring boxes fade into each other. So cost is linear in the number of
 points, and the map is continuous everywhere.
@@ -40,7 +43,7 @@ class Points(NamedTuple):
     """Places as the covariance sees them."""
 
     xy: Float[np.ndarray, "points 2"]
-    spaces: tuple[np.ndarray, ...]  # coordinates, in units of the range, in each space where nearness counts
+    spaces: tuple[np.ndarray, ...]  # for each exponential term of the kernel, the coordinates in units of its range
     covariates: Float[np.ndarray, "points covariates"]
 
     @classmethod
@@ -49,7 +52,7 @@ class Points(NamedTuple):
         return cls(xy, (xy / range_m,), np.zeros((len(xy), 0)))
 
     def take(self, index: np.ndarray | slice) -> "Points":
-        """Some of them."""
+        """The points at this index."""
         return Points(self.xy[index], tuple(space[index] for space in self.spaces), self.covariates[index])
 
     def covariance(self, other: "Points") -> Float[np.ndarray, "points other"]:
@@ -188,7 +191,10 @@ def weigh(
     prior_sill: Float[np.ndarray, "noises"] | float,
     prior_readings: float,
 ) -> tuple[Float[np.ndarray, "choices noises"], Float[np.ndarray, "choices noises"]]:
-    """The posterior of each kernel and each of `LOG_NOISES`, and its best sill, by restricted likelihood."""
+    """The posterior probability of each kernel with each of `LOG_NOISES`, and the best sill of each pair.
+
+    The likelihood is the restricted one (REML; Patterson and Thompson, 1971), with the `parts` taken as independent.
+    """
     log_det, misfit = np.zeros((2, *log_prior.shape))
     for part in parts:
         # One eigendecomposition for each kernel serves every noise.
@@ -217,7 +223,7 @@ def subsets(
 
 
 def _spacing(xy: np.ndarray) -> Float[np.ndarray, "points"]:
-    """For each point, the side of the largest quadtree square that it represents."""
+    """Each quadtree square picks one of its points at random. For each point, the side of the largest that picks it."""
     order = np.random.default_rng(0).permutation(len(xy))
     offset = xy[order] - xy.min(axis=0)
     spacing_m, side = np.zeros(len(xy)), 2 * max(offset.max(), 1e-3)

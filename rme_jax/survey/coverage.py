@@ -54,7 +54,7 @@ class Drawing:
         return self.margin_m or (usual if len(xy) >= 8 and usual else max(usual, _LONE_MARGIN_M))
 
     def grid(self, xy: Float[np.ndarray, "places 2"], cell_m: float | None = None) -> Grid:
-        """The grid round these places. It ends with a plan's building, or where a mask does if that holds them all."""
+        """The grid round these places, cut to the building of a plan, or to a mask image that holds them all."""
         bounds, tight = np.array(bounds_of(xy, self.margin(xy))), np.array(bounds_of(xy))
         known = self.buildings and self.buildings.bounds
         if self.plan and self.plan.holds_any(xy):  # rooms that nobody entered are mapped too
@@ -74,11 +74,11 @@ class Drawing:
         unvisited = np.ones(grid.shape, bool)
         unvisited[grid.cells(xy)] = False
         distance_m = ndimage.distance_transform_edt(np.pad(unvisited, rim, constant_values=True)) * grid.cell_m
-        # Growing the routes closes the gaps between them; then the outside is shrunk back.
+        # Morphological closing: dilate the routes by the margin to fill the gaps, then erode most of it again.
         depth_m = ndimage.distance_transform_edt(distance_m <= margin_m) * grid.cell_m
         near = depth_m[rim:-rim, rim:-rim] > max(min(0.75 * margin_m, margin_m - 2 * grid.cell_m), 0)
         distance_m = distance_m[rim:-rim, rim:-rim]
-        # Scattered readings stand for the box that they were drawn from, its corners too.
+        # Scattered readings, as opposed to routes, also cover the corners of their bounding box.
         apart_m = spacing_m(KDTree(xy))
         close = distance_m <= 4 * apart_m
         centres = grid.positions(np.argwhere(close))
@@ -145,7 +145,7 @@ class Coverage:
 
     @functools.cached_property
     def grids(self) -> dict[int, Grid]:
-        """Those of the featured sites, by the id of their fit."""
+        """The grids of the featured sites, by the `id` of their fit."""
         sites = [self.sites[index] for index in self.featured]
         grids = [self.drawing.grid(site.places) for site in sites]
         return dict(
@@ -154,7 +154,7 @@ class Coverage:
 
     @functools.cached_property
     def map(self) -> Map:
-        """The best server's. Outdoors, that of several sites covers the surveyed area alone."""
+        """The best server's level. Outdoors, that of several sites covers the surveyed area alone."""
         drawing, xy = self.drawing, self.fit.evidence.xy
         if len(self.sites) == 1 and not self.fit.has_envelope:
             drawn = self.sites[0].map
@@ -189,7 +189,7 @@ class Coverage:
 
     @property
     def server(self) -> Int[np.ndarray, "height width"]:
-        """Into `sites`; -1 where `map` is NaN, nothing is heard, or the best server has no map."""
+        """The best server's index in `sites`; -1 where `map` is NaN, nothing is heard, or it has no map."""
         return self._servers[0]
 
     @property
@@ -222,7 +222,7 @@ class Coverage:
 
     @functools.cached_property
     def holes(self) -> Holes:
-        """With no threshold there are none."""
+        """The patches of the surveyed area that fail. With no threshold there are none."""
         drawn, threshold_db = self.map, self.criterion.threshold_db
         failing = drawn.surveyed & (False if threshold_db is None else ~drawn.passes(threshold_db))
         return find_holes(drawn, threshold_db or 0.0, failing, self.fit.evidence)

@@ -5,7 +5,7 @@ import dataclasses
 from rme_jax.survey.read.levels import DBM
 from rme_jax.survey.read.networks import Layer
 
-# The quantity, and a usual design target in dBm. LoRa's leaves 3 dB over the sensitivity of its fastest usual rate.
+# The quantity, and a usual design target in dBm. LoRa's is 3 dB above the sensitivity at SF7 and 125 kHz.
 _USUAL = {
     "LTE": ("RSRP", -100.0),
     "NR": ("RSRP", -100.0),
@@ -16,12 +16,13 @@ _USUAL = {
     "LoRa": ("LoRa RSSI", -120.0),
 }
 _UNKNOWN = ("Signal", -100.0)
-_CARRIER = ("RSSI", -75.0)  # a cell's whole channel is some 25 dB above its RSRP
+# A carrier's RSSI sums all its subcarriers (3GPP TS 36.214), so it is some 25 dB above its RSRP.
+_CARRIER = ("RSSI", -75.0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Criterion:
-    """Only a received power has a threshold without being given one."""
+    """A quantity and its threshold. Only a received power has a default one."""
 
     quantity: str
     unit: str

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from rme_jax.errors import InputError
 
 MAX_SIDE = 2048  # cells
-# The finest cell size is taken whose grid has at most so many cells a side.
+# Cell size in metres, and the most cells a side that it is used for. A map takes the finest size that fits.
 _SIDES = {0.25: 128, 0.5: 160, 1.0: 192, 2.0: 192, 4.0: 256, 8.0: 768}
 _COARSE_SIDE = 1024
 _BUDGET_CELLS = 1_000_000  # of all sites' own maps together, unless the user chooses the cell size

@@ -11,7 +11,7 @@ from rme_jax.survey.map import Map
 
 @dataclasses.dataclass(frozen=True)
 class Holes:
-    """The largest first."""
+    """A map's holes, the largest first."""
 
     rank: Int[np.ndarray, "height width"]  # of the hole in each cell, from 1; 0 in none
     xy: Float[np.ndarray, "holes 2"]  # its cell that is farthest from its rim

@@ -38,5 +38,5 @@ class Map:
         return (np.where(self.heard, 1 + above, NO_SERVICE) * self.surveyed).astype(np.uint8)
 
     def chance(self, threshold_db: float) -> Float[np.ndarray, "height width"]:
-        """The probability that a new reading passes."""
+        """The probability that a new reading passes: the location probability under log-normal shadowing."""
         return special.ndtr((self.db - threshold_db) / self.std_db) * self.heard

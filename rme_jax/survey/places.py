@@ -6,9 +6,9 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 SITE_GAP_M = 1000.0
-_STRAY_GAP_M = 10_000.0
-_STRAY_RADII, _STRAY_M = 5.0, 50.0  # a nearer fix is astray if it is this far from the middle of a small survey
-_PER_STRAY = 24  # places; so many may have one such fix, and any number may have three
+_STRAY_GAP_M = 10_000.0  # up to three places this far from the rest are false fixes
+_STRAY_RADII, _STRAY_M = 5.0, 50.0  # so is one that is past both of these from the survey's middle
+_PER_STRAY = 24  # the survey's radius leaves out its farthest place for each so many places, and three at most
 _SPARSE_GAPS = 8  # in a thin survey, a gap must also be this many times the usual distance between readings
 
 

@@ -30,11 +30,11 @@ def predicted(points: Places, layers: Sequence[Coverage]) -> pd.DataFrame:
         wanted = np.all([np.ones(len(log.transmitters), bool), *(ids[role] == said[role] for role in asked)], axis=0)
         for layer in layers:
             among = np.flatnonzero(wanted[layer.fit.transmitters]).tolist()
-            moot = "operator" if asked and layer.layer.is_mixture else None  # its SSIDs are not kept
+            moot = "operator" if asked and layer.layer.is_mixture else None  # "other networks" matches any SSID
             if among and all(agrees(text, said.get(role)) for role, text in layer.layer.labels.items() if role != moot):
                 xy = moved(layer.drawing.to_plane, points.xy[rows])
                 if asked:
-                    estimate, named = layer.fit.strongest(xy, among)[0], True
+                    estimate, named = layer.fit.strongest(xy, among), True
                 else:
                     estimate = layer.fit.best(xy)
                     if len(layer.sites) > 1 and not ids:

@@ -43,9 +43,8 @@ class SurveyResult:
 
     layers: list[Coverage]
     points: pd.DataFrame | None
-    skipped_points: dict[str, int]  # lines of that file which are no rows, by reason
+    skipped_points: dict[str, int]  # lines of the `at` file that could not be read, by reason
     model: str
-    threshold_db: float | None
     changes: "list[Change | None]"  # of each layer, since the survey of `against`
     listed: SiteList | None
 
@@ -148,7 +147,7 @@ def predict_survey(
         from rme_jax.survey.read.buildings import buildings_crs, read_buildings
 
         claimed = buildings_crs(buildings, layer)
-        system = claimed if claimed and claimed.is_projected else None  # x and y are taken to be in a projection only
+        system = claimed if claimed and claimed.is_projected else None  # x and y are never in degrees
     system = parse_crs(crs) if crs else system
     columns = (
         None if column is None else str(column)
@@ -169,7 +168,7 @@ def predict_survey(
     layers = fit_layers(readings, settings, drawings, log, threshold_db, listed)
     changes: list[Change | None] = compare(layers, earlier) if against else [None for _ in layers]
     answers, skipped = (predicted(points, layers), points.table.skipped) if points else (None, {})
-    result = SurveyResult(layers, answers, skipped, name, threshold_db, changes, listed)
+    result = SurveyResult(layers, answers, skipped, name, changes, listed)
     if out is not None or at is None:
         if progress:
             heard = np.isfinite(readings.db).sum()
@@ -204,7 +203,7 @@ def _with_mast(log: Log, given: tuple[float | int, float | int] | None) -> pd.Da
 
 
 def _settings(model: StrPath | Model, buildings: Buildings | None, transmitters: pd.DataFrame) -> tuple[str, Settings]:
-    """A name for the report, and the estimator. The default model is loaded and asked only where it should pay."""
+    """A name for the report, and the estimator. The default model is loaded only if the buildings call for it."""
     if model == "kriging":
         return "kriging", Settings(transmitters, power_law=False)
     if isinstance(model, str) and model == DEFAULT_MODEL:

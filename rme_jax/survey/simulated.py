@@ -87,7 +87,7 @@ def _route(
     cost = np.hypot(*steps.T)[step] * (1 + 4 / np.minimum(clearance[start] + clearance[end], 8))
     graph = sparse.csr_array((cost, (start, end)), shape=(len(cells),) * 2)
 
-    bearings = 2 * np.pi * (rng.random() + 0.382 * np.arange(stops + 1))
+    bearings = 2 * np.pi * (rng.random() + 0.382 * np.arange(stops + 1))  # a golden angle apart
     targets = building.shape * (0.5 + 0.5 * np.column_stack([np.sin(bearings), np.cos(bearings)]))
     places = [int(np.linalg.norm(cells - target, axis=1).argmin()) for target in targets]
     route = [places[0]]

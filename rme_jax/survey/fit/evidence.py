@@ -12,7 +12,7 @@ from rme_jax.survey.places import means, spacing_m, squares
 SINGLE, SERVING, SCANS, WALKS = "single", "serving", "scans", "walks"
 _MAX_PLACES = 50_000  # with more squares than this, they grow
 _SEVERAL = 0.15  # a log of scans has several transmitters at more than this share of its fixes
-_HIGHEST_FLOOR_DB = -70.0
+_HIGHEST_FLOOR_DB = -70.0  # no receiver's noise floor is higher
 _HANDOVER_DB = 6.0  # neighbouring places of one best-server map rarely differ by more, fading aside
 
 
@@ -119,7 +119,7 @@ def _has_gaps(
     lost = ~np.isin(server[stronger] * len(xy) + weaker, whose * len(xy) + where)
     usual = np.quantile(step[~lost], 0.9) if (~lost).sum() >= 8 else 0.0
     jumps = step > max(usual, _HANDOVER_DB)
-    # Walks that share ground also show it within one square.
+    # Walks along one street also show as levels far apart within one square.
     low = np.full(len(xy), np.inf)
     np.minimum.at(low, where, db)
     clashes = 0.0 if several else np.mean((best_db - low)[heard] > max(usual, _HANDOVER_DB))
@@ -129,8 +129,8 @@ def _has_gaps(
 def kind_by_route(xy: Float[np.ndarray, "readings 2"], transmitter: Int[np.ndarray, "readings"]) -> str | None:
     """What the order of the rows says, if they follow a route with one reading at each fix.
 
-    At a handover one cell's stretch begins where another's ends, on ground that each has to itself. Separate walks
-    have one stretch each, and no such joints.
+    A stretch is a run of rows of one transmitter. At a handover one stretch begins where another ends (a joint), and
+    the two seldom cover the same ground. Separate walks have one stretch each, and no joints.
     """
     step, changes = np.hypot(*np.diff(xy, axis=0).T), np.diff(transmitter) != 0
     count, several = len(np.unique(transmitter)), _several_at_once(xy, transmitter)
@@ -154,7 +154,10 @@ def kind_by_route(xy: Float[np.ndarray, "readings 2"], transmitter: Int[np.ndarr
 
 
 def noise_floor(xy: Float[np.ndarray, "places 2"], db: Float[np.ndarray, "places"]) -> float | None:
-    """The level on which a receiver's weak readings pile up sharply, if they do. A parked phone's pile up too."""
+    """The level on which a receiver's weakest readings pile up sharply, if they do.
+
+    A parked phone also repeats one level, so the pile must be spread over the survey, or be its very lowest level.
+    """
     levels = np.sort(db)
     within = np.searchsorted(levels, levels + 2) - np.arange(len(db))
     start = int(within[: len(db) // 10 + 1].argmax())
@@ -172,8 +175,8 @@ def heard_share(
 ) -> tuple[Float[np.ndarray, "points"], Float[np.ndarray, "points"]]:
     """How much of the evidence round each point says "heard", and how far away the nearest place is.
 
-    Weights vanish at the seventh place, so the share is smooth. If there are `misses`, a place does not outweigh its
-    neighbours even at its own position.
+    The weights are inverse distances that vanish at the seventh nearest place, so the share is smooth. If a scan can
+    miss a transmitter by chance (`misses`), a place does not outweigh its neighbours even at its own position.
     """
     count = min(7, len(heard))
     distance, nearest = evidence.tree.query(xy, range(1, count + 1))

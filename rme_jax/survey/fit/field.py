@@ -1,7 +1,8 @@
 """One signal's level at any position: a trend, and a Gaussian process for its shadowing.
 
-Shadowing is alike at nearby places, and also along one bearing from the mast, since an obstacle shades all behind it.
-Readings that only say "at most this" enter through a Tobit likelihood, fitted by expectation propagation.
+Shadowing is log-normal, and its correlation decays exponentially with distance (Gudmundson, 1991). It is also
+correlated along one bearing from the mast, since an obstacle shades all behind it. Censored readings, which only say
+"at most this", enter through a Tobit likelihood (Tobin, 1958), fitted by expectation propagation.
 """
 
 import dataclasses
@@ -18,20 +19,22 @@ from rme_jax.survey.fit.priors import Priors
 from rme_jax.survey.places import spacing_m
 from rme_jax.survey.read.sites import Listed
 
-_SEARCHED, _WEIGHED = 128, 80  # about so many readings place the mast, and are in one subset of the likelihood
-_PATCH = 256  # the trend carries what far readings say, so boxes need fewer of them
-_RANGES = 4
-_ROUNDS = 3
+_SEARCHED = 128  # about so many readings locate the mast
+_WEIGHED = 80  # and so many are in each subset that the covariance is fitted to
+_PATCH = 256  # `Process.patch`; smaller than usual, as the trend carries what far readings say
+_RANGES = 4  # decorrelation distances tried
+_ROUNDS = 3  # of expectation propagation
 _FEWEST = 3  # with fewer readings there is no trend
-_CAUTION = 1.15, 8.0  # variance grows by this factor, and as if so many readings had gone into the fit's choices
+# The fit ignores the error of its own parameters, so with n readings the variance is raised by a (1 + b / (n + b)).
+_CAUTION = 1.15, 8.0  # a, b
 
 
 @dataclasses.dataclass(frozen=True)
 class Shadowing:
-    """How positions become the process's points."""
+    """The trend, and the coordinates in which shadowing is correlated."""
 
-    radius_m: float
-    range_m: float
+    radius_m: float  # root mean square distance of the readings from their centre
+    range_m: float  # decorrelation distance
     law: PowerLaw | None
     middle_db: float  # of the trend at the readings
     priors: Priors
@@ -39,7 +42,7 @@ class Shadowing:
     def __call__(
         self, xy: Float[np.ndarray, "places 2"]
     ) -> tuple[kriging.Points, Float[np.ndarray, "places"], Float[np.ndarray, "places draws"]]:
-        """The points, the trend, and the trend's deviations."""
+        """The process's points, the trend there, and its deviations as `PowerLaw` gives them."""
         if self.law is None:
             spaces = (xy / self.range_m, xy / (8 * self.range_m))
             return kriging.Points(xy, spaces, np.zeros((len(xy), 0))), np.zeros(len(xy)), np.zeros((len(xy), 0))
@@ -47,6 +50,7 @@ class Shadowing:
         blur = spread_m(self.law.masts[:, :2]) ** 2 + (self.radius_m / 10) ** 2
         distance = np.sqrt((offset**2).sum(axis=1, keepdims=True) + blur)
         polar = np.column_stack([offset / distance, np.log(distance) / 2]) / self.priors.bearing
+        # Radial basis functions of the trend let the level depart from a straight line in log distance.
         bumps = np.exp(-(((trend[:, None] - self.middle_db - np.arange(-20, 41, 10)) / 10) ** 2))
         return kriging.Points(xy, (xy / self.range_m, polar), self.priors.bend * bumps), trend, deviations
 
@@ -57,8 +61,8 @@ class Field:
 
     shadowing: Shadowing
     process: kriging.Process  # of the residual, and of the trend's deviations
-    sill: float
-    fading: float  # as a share of the sill
+    sill: float  # variance of shadowing, in dB squared
+    fading: float  # variance of small-scale fading (the nugget), as a share of the sill
 
     @property
     def transmitter(self) -> Float[np.ndarray, "2"] | None:
@@ -77,7 +81,7 @@ class Field:
         kriged, variance = self.process.predict(points)
         variance = self.sill * (variance + self.fading) + ((deviations - kriged[:, 1:]) ** 2).sum(axis=1)
         caution = _CAUTION[0] * (1 + _CAUTION[1] / (len(self.process.noise) + _CAUTION[1]))
-        # Far from all readings nothing has been checked, and a level may change by some dB with each doubling.
+        # Past one radius from all readings, allow 4 dB more for each doubling of the distance.
         beyond = np.log2(np.maximum(self._tree.query(xy)[0] / self.shadowing.radius_m, 1))
         return trend + kriged[:, 0], caution * variance + (4 * beyond) ** 2
 
@@ -98,30 +102,30 @@ def fit_field(
     radius_m = float(np.sqrt(xy.var(axis=0).sum())) or 30.0
     shadowing = Shadowing(radius_m, priors.range * radius_m, None, 0.0, priors)
     sill, fading = priors.residual_db**2 / (1 + priors.fading), priors.fading
-    # A censored reading stands in the fit as a Gaussian one, with this value and this much more variance.
-    value, doubt = np.where(censored, db - 3, db), np.where(censored, 25.0, 0.0)
+    # A censored reading stands in the fit as a Gaussian one, with this value and this much extra variance.
+    value, extra = np.where(censored, db - 3, db), np.where(censored, 25.0, 0.0)
     searched = kriging.subsets(xy, _SEARCHED, 1, xy[db.argmax()])[0]
 
     def located() -> Shadowing:
         if not one_source or len(heard) < _FEWEST:
             return shadowing
         points = kriging.Points.plain(xy[searched], shadowing.range_m)
-        covariance = sill * points.covariance(points) + np.diag(sill * max(fading, 0.01) + doubt[searched])
+        covariance = sill * points.covariance(points) + np.diag(sill * max(fading, 0.01) + extra[searched])
         centre = xy[heard].mean(axis=0)
         law = fit_power_law(xy[searched], value[searched], covariance, centre, radius_m, priors, mast, listed)
         return dataclasses.replace(shadowing, law=law, middle_db=float(law(xy[searched])[0].mean()))
 
     def propagate(points: kriging.Points, trend: np.ndarray) -> None:
         for _ in range(_ROUNDS * censored.any()):
-            noise = fading + doubt / sill
+            noise = fading + extra / sill
             mean, variance = kriging.Process(points, (value - trend)[:, None], noise, _PATCH).predict(
                 points.take(censored)
             )
-            value[censored], doubt[censored] = matched(
+            value[censored], extra[censored] = matched(
                 trend[censored] + mean[:, 0],
                 sill * variance,
                 value[censored],
-                doubt[censored],
+                extra[censored],
                 sill * fading,
                 db[censored],
             )
@@ -137,7 +141,7 @@ def fit_field(
     propagate(points, trend)
     return Field(
         shadowing,
-        kriging.Process(points, np.column_stack([value - trend, deviations]), fading + doubt / sill, _PATCH),
+        kriging.Process(points, np.column_stack([value - trend, deviations]), fading + extra / sill, _PATCH),
         sill,
         fading,
     )

@@ -1,4 +1,4 @@
-"""A model of maps, such as `pretrained`, as a second opinion where the buildings explain the readings."""
+"""A model that predicts on a grid, such as `pretrained`, as a second opinion where buildings explain the readings."""
 
 import dataclasses
 import functools
@@ -16,10 +16,10 @@ from rme_jax.survey.places import means
 
 DRIFT_M = 20.0  # a fix this far inside a building is GPS drift; a deeper one is indoors, or the footprint is wrong
 _SHOWN = 128  # readings that the model is given; kriging its residuals uses all
-_FEWEST, _MOST = 12, 512  # with more places than this, the readings leave it nothing to add
+_FEWEST, _MOST = 12, 512  # places; with more, the model adds nothing to the readings
 _CELLS_M, _SIDES = (2.0, 4.0, 8.0, 16.0), (64, 128, 192, 256)  # what models train on; each side is compiled anew
 _FOLDS = 4
-_MASTS, _RAY_STEPS = 96, 24
+_MASTS, _RAY_STEPS = 96, 24  # in each round of `walls_explain`: positions tried, and points along each path
 _CHANCE = 20.0  # the log-likelihood ratio, doubled, that a search for masts can find in noise
 _EXPLAINED = 0.5  # of the variance that distance leaves, walls must explain this much
 
@@ -49,7 +49,7 @@ class Opinion:
 
 @dataclasses.dataclass(frozen=True)
 class Joined:
-    """The closed form and the model, weighed by their errors on held-out readings."""
+    """The path-loss fit and the model, weighted by their errors on held-out readings."""
 
     field: Field
     opinion: Opinion
@@ -63,7 +63,7 @@ class Joined:
         return self.opinion.transmitter if trusted else self.field.transmitter
 
     def predict(self, xy: Float[np.ndarray, "places 2"]) -> tuple[np.ndarray, np.ndarray]:
-        """As `Field.predict`. Off the model's grid, its say fades out."""
+        """As `Field.predict`. Off the model's grid, its weight fades out."""
         grid = self.opinion.grid
         outside_m = np.abs(xy - np.clip(xy, grid.bounds[:2], grid.bounds[2:])).max(axis=1)
         say = np.clip(1 - outside_m / (8 * grid.cell_m), 0, 1)
@@ -93,10 +93,10 @@ class GridModel:
         mast: Float[np.ndarray, "2"] | None,
         lone: bool,
     ) -> Field | Joined:
-        """The closed form that `fit` gives, joined by the model if that pays.
+        """The field that `fit` gives, blended with the model's map where that is likely to help.
 
-        The test of walls is quick, but misses many maps. A `lone` site can afford to ask the model itself, if its
-        positions are exact enough that none lies in a building.
+        `walls_explain` is quick, but rejects many maps that the model would improve. So a layer's only site (`lone`)
+        skips that test, if its positions are exact enough that none lies in a building.
         """
         field, heard = fit(xy, db, censored), np.flatnonzero(~censored)
         grid = _grid_for(xy[heard])
@@ -129,7 +129,7 @@ class GridModel:
     def _ask(
         self, grid: Grid, building: np.ndarray, mast: np.ndarray | None, xy: np.ndarray, db: np.ndarray
     ) -> Opinion:
-        """`building` may be finer than the grid."""
+        """The model's map from these readings. `building` may be finer than the grid."""
         from scipy import ndimage
 
         built = reduce_mask(building[None], len(building) // grid.shape[0])[0]
@@ -166,9 +166,10 @@ def _grid_for(xy: Float[np.ndarray, "places 2"]) -> Grid | None:
 
 
 def walls_explain(grid: Grid, building: Bool[np.ndarray, "height width"], xy: np.ndarray, db: np.ndarray) -> float:
-    """The share of the variance left by distance that line of sight and walls explain, less what chance would.
+    """How much of the variance left by distance is explained by obstruction, less what chance would explain.
 
-    A mast is searched for with each of the two explanations, coarsely and then round the best places.
+    Two regressions are compared: on log distance alone, and also on NLOS and the length of the path through buildings.
+    Each gets its best mast from a random search that narrows in three rounds.
     """
     chosen = kriging.subsets(xy, 48, 1, xy[db.argmax()])[0]
     cells, level = grid.coordinates(xy[chosen]).astype(np.float32), db[chosen] - db[chosen].mean()
@@ -194,9 +195,8 @@ def walls_explain(grid: Grid, building: Bool[np.ndarray, "height width"], xy: np
         normal, pull = design @ design.transpose(0, 2, 1) + 1e-3 * np.eye(3), design @ level
         slopes = np.linalg.solve(normal, pull[..., None])[..., 0]
         alone = level @ level - pull[:, 0] ** 2 / normal[:, 0, 0]
-        both = np.where(
-            slopes[:, 1] + 2 * slopes[:, 2] < 0, level @ level - (slopes * pull).sum(axis=1), alone
-        )  # walls never amplify
+        attenuates = slopes[:, 1] + 2 * slopes[:, 2] < 0  # a fit in which walls amplify does not count
+        both = np.where(attenuates, level @ level - (slopes * pull).sum(axis=1), alone)
         left = np.minimum(left, [alone.min(), both.min()])
         centres, spread = masts[[*np.argsort(both)[:3], alone.argmin()]], spread / 3
     return float(1 - left[1] / (left[0] + 1e-9) * np.exp(_CHANCE / len(level))) if np.isfinite(left[0]) else 0.0

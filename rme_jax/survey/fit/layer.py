@@ -23,10 +23,11 @@ from rme_jax.survey.places import clusters
 from rme_jax.survey.read.sites import Listed
 
 FEWEST = 3  # places; a transmitter heard at fewer has no map
-_FEW_SITES = 8  # of more, only those that are strong nearby compete for a place
-_MARGIN_DB = 3.0  # a phone stays with its cell until another is this much stronger
+_FEW_SITES = 8  # the grid model joins in for so many sites; among more, only those heard nearby compete for a place
+_MARGIN_DB = 3.0  # handover hysteresis: a phone stays with its cell until another is this much stronger
 OVERLAP_DB = 6.0  # a server within this of the best competes with it
-_RULED_OUT, _WELL_AWAY = -np.log(20), 0.5  # log odds, and radii of a site's readings
+_RULED_OUT = -np.log(20)  # a listed position is in doubt below these log odds,
+_WELL_AWAY = 0.5  # if the estimated one is also this far from it, in radii of the site's readings
 _FADE_DB = 10.0  # a signal that is lost within this of the weakest level has faded out
 
 
@@ -80,7 +81,7 @@ class Site:
 
     @functools.cached_property
     def field(self) -> Field | Joined:
-        """The level where it is heard. A lone site also learns from the places with no service."""
+        """The fit to its own readings. For a layer's only site, places with no service are censored readings too."""
         evidence, settings, xy = self.layer.evidence, self.layer.settings, self.xy
         db, censored = on_floor(self.db, self.floor_db)
         if len(self.layer.sites) == 1 and (silent := np.isnan(evidence.best_db)).any():
@@ -113,10 +114,10 @@ class Site:
 
     @functools.cached_property
     def _lost_by(self) -> str | None:
-        """Why the log lacks it at other places, as the readings at the rim of its own show; None if that says nothing.
+        """Why the log lacks it at other places, judged by its levels at the edge of the area where it was heard.
 
-        It may fade to the weakest level that is reported, or be outdone by others. A receiver that was switched off
-        loses it at any level.
+        "fading": it fell to the receiver's sensitivity. "others": stronger transmitters took its place. None: it was
+        lost at any level, as when its walk ended, so its absence says nothing.
         """
         evidence = self.layer.evidence
         lacking = np.flatnonzero(~self._heard & np.isfinite(evidence.best_db))
@@ -131,7 +132,7 @@ class Site:
         return "others" if evidence.kind == SERVING or (evidence.complete and stronger.mean() < 0.15) else None
 
     def predict(self, xy: Float[np.ndarray, "points 2"]) -> Estimate:
-        """Its level, held down where the log shows that it was not heard."""
+        """Its level, truncated from above where the log shows that it was not heard."""
         layer, (db, variance, heard) = self.layer, as_read(*self.field.predict(xy), self.floor_db)
         if self._lost_by:
             # Scans miss a beacon now and then, so only a whole neighbourhood that lacks it counts. And that says little
@@ -205,7 +206,10 @@ class LayerFit:
 
     @functools.cached_property
     def has_envelope(self) -> bool:
-        """Whether the strongest readings show the best server. Of several receivers' floors they show the noisiest."""
+        """Whether the strongest reading at each place is the best server's level.
+
+        It is not if the sites have different noise floors, as the highest floor would hide weaker signals.
+        """
         floors = [site.floor_db for site in self.largest(_FEW_SITES) if site.floor_db is not None]
         return self.evidence.kind == SERVING or (
             self.evidence.kind == SCANS and (len(floors) < 2 or max(floors) - min(floors) < 2)
@@ -213,20 +217,20 @@ class LayerFit:
 
     @property
     def fading_db(self) -> float:
-        """The part of the best server's deviation that belongs to one reading, and not to the map."""
+        """The standard deviation of small-scale fading: how far one reading scatters about the local mean."""
         fields = [self.envelope] if self.has_envelope else [site.closed_form for site in self.largest(_FEW_SITES)]
         return float(np.sqrt(np.median([field.sill * field.fading for field in fields])))
 
     def best(self, xy: Float[np.ndarray, "points 2"]) -> Estimate:
         """The best server's level."""
         if not self.has_envelope:
-            return self.strongest(xy)[0]
+            return self.strongest(xy)
         return self.with_no_service(xy, *as_read(*self.envelope.predict(xy), self._floor_db))
 
     def servers(self, xy: Float[np.ndarray, "points 2"]) -> tuple[Int[np.ndarray, "points"], Int[np.ndarray, "points"]]:
         """The best server's index in `sites`, or -1 if it was heard too rarely; and how many are within `OVERLAP_DB`.
 
-        Only rivals' levels are predicted.
+        A site's level is predicted only at points where it has a rival.
         """
         everyone = range(len(self.sites))
         contenders, leaders = (
@@ -252,19 +256,16 @@ class LayerFit:
             server[(strongest[0] > strongest[1])[evidence.tree.query(xy)[1]]] = -1
         return server, np.maximum(overlap, 1)
 
-    def strongest(
-        self, xy: Float[np.ndarray, "points 2"], among: Sequence[int] | None = None
-    ) -> tuple[Estimate, Int[np.ndarray, "points"]]:
-        """The strongest of some sites, or of all, and its index in `sites`."""
+    def strongest(self, xy: Float[np.ndarray, "points 2"], among: Sequence[int] | None = None) -> Estimate:
+        """The level of the strongest of some sites, or of all."""
         db, std_db = np.full((2, len(xy)), np.nan)
-        best, server = Estimate(db, std_db, np.zeros(len(xy), bool)), np.full(len(xy), -1)
+        best = Estimate(db, std_db, np.zeros(len(xy), bool))
         for index, points in self._contenders(xy, range(len(self.sites)) if among is None else among):
             own = self.sites[index].predict(xy[points])
             better = ~(own.db <= best.db[points])
-            server[points[better]] = index
             for target, values in zip(best, own, strict=True):
                 target[points[better]] = values[better]
-        return best, server
+        return best
 
     def _contenders(self, xy: np.ndarray, among: Sequence[int], within_db: float = 0) -> list[tuple[int, np.ndarray]]:
         """Each site that may be the strongest somewhere, or `within_db` of it, with those points."""
@@ -300,7 +301,7 @@ class LayerFit:
         ]
 
     def with_no_service(self, xy: np.ndarray, db: np.ndarray, variance: np.ndarray, heard: np.ndarray) -> Estimate:
-        """Levels held down where the fixes round about had no service."""
+        """Levels truncated from above where the nearby fixes had no service."""
         if (silent := np.isnan(self.evidence.best_db)).any():
             deaf = 1 - step((heard_share(self.evidence, ~silent, xy, misses=False)[0] - 0.3) / 0.4)
             db, variance = capped(deaf, db, variance, min(self.evidence.weakest_db, self.settings.sensitivity_db))

@@ -2,8 +2,10 @@
 
     level = power - exponent * 10 log10(distance) + gain * cos(bearing - azimuth)
 
+The first two terms are the model of Rappaport (Wireless Communications, 2002); the third stands for a sector antenna.
 A few noisy readings fit many masts about equally well, and then this average is a better guess than any one of them.
-For one mast the model is linear, so its evidence is closed form; masts are drawn by importance sampling.
+For one mast the model is linear, so its marginal likelihood is closed form (Bishop, 2006, section 3.5).
+Masts are drawn by importance sampling.
 """
 
 import dataclasses
@@ -19,12 +21,13 @@ from rme_jax.survey.read.sites import Listed
 
 _TRIED, _KEPT = 96, 24  # masts in each of three proposals, and draws from the posterior
 _CHUNK = 2048
-_RECEIVER_M = 1.5
-_REACHES = np.array([1] * 11 + [30])  # the mast is usually amid its readings, but a patch may be heard from afar
-# Evenly spread draws (Roberts' R3 sequence), so that a fit has no seed and little sampling noise.
+_RECEIVER_M = 1.5  # above the ground
+# The prior of the position, in units of `Priors.reach`: amid the readings 11 times in 12, and else far away.
+_REACHES = np.array([1] * 11 + [30])
+# A low-discrepancy sequence (R3; Roberts, 2018), so that a fit has no seed and little sampling noise.
 _UNIFORM = (0.5 + np.arange(1, 3 * _TRIED + 1)[:, None] / 1.2207440846 ** np.arange(1, 4)) % 1
 _NORMAL = special.ndtri(_UNIFORM[:, :2]).reshape(3, _TRIED, 2)
-_SHAKE = np.random.default_rng(0).normal(size=(_KEPT, 4, 1))
+_SHAKE = np.random.default_rng(0).normal(size=(_KEPT, 4, 1))  # standard normal draws for the coefficients' errors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,7 @@ class PowerLaw:
     masts: Float[np.ndarray, "draws 3"]  # east, north and height, in metres
     coefficients: Float[np.ndarray, "draws 4"]  # power, path-loss exponent, and the gain to the east and the north
     errors: Float[np.ndarray, "draws 4"]  # a draw of each one's error
-    listed_odds: float = -np.inf  # log odds that the mast stands where a list says, from even ones
+    listed_odds: float = -np.inf  # log odds that the mast stands where a list says; the prior odds are even
 
     @property
     def position(self) -> Float[np.ndarray, "2"]:
@@ -72,6 +75,7 @@ def fit_power_law(
     target = (db - db.mean()).astype(np.float32) @ whiten
 
     def regress(masts: np.ndarray, gains: Any = (0, 0)) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each mast: the log marginal likelihood, the coefficients with the mean path term, their precision."""
         mean = np.array([db.mean(), priors.exponent, *gains])
         features = _features(masts, xy)
         middle = features[:, 1].mean(axis=1)  # centred, so that the power's prior holds at any scale
@@ -83,7 +87,7 @@ def fit_power_law(
         precision, pull = design @ design.transpose(0, 2, 1) + np.eye(4), design @ misfit[..., None]
         shift = np.linalg.solve(precision, pull)[..., 0]
         left = (misfit**2).sum(axis=1) - (shift * pull[..., 0]).sum(axis=1)
-        # The common scale of the deviations is integrated out.
+        # A factor common to all variances is integrated out, so the likelihood is Student's t.
         evidence = np.linalg.slogdet(precision)[1] + (len(db) + priors.readings) * np.log(priors.readings + left)
         return -0.5 * evidence, np.column_stack([mean + shift * std, middle]), precision
 
@@ -113,14 +117,14 @@ def fit_power_law(
     if listed is not None and mast is None:
         std_m = float(np.hypot(priors.listed * radius_m, priors.listed_m))
         there = np.column_stack([listed.xy + std_m * _NORMAL[0], heights[0]])
-        if np.isfinite(listed.height_m):  # the other heights stay, since a flatter peak also stands for a tilt
+        if np.isfinite(listed.height_m):  # for half the draws: downtilt flattens the peak as a taller mast would
             there[::2, 2] = max(listed.height_m - _RECEIVER_M, 0.5)
         azimuth = np.radians(listed.azimuth_deg)
         gains = np.nan_to_num(2 * priors.sector_db * np.array([np.sin(azimuth), np.cos(azimuth)]))
         # A quarter of the draws ignore the azimuth: lists give 0 for an omni, and sectors get swapped.
         parts = [regress(there[: _TRIED // 4]), regress(there[_TRIED // 4 :], gains)]
         odds = float(special.logsumexp(np.r_[parts[0][0], parts[1][0]]) - special.logsumexp(log_weight))
-        # The model is too simple to be sure by: a beam or a corridor can make a wrong position the better guess.
+        # Cap the list's weight: with a narrow beam or a corridor, a wrong position can predict the levels better.
         excess = max(odds - special.logit(priors.listed_share), 0)
         parts = [(part[0] - excess, part[1], part[2]) for part in parts]
         if std_m < priors.reach * radius_m:  # in a few rooms, the list is vaguer than the search's own prior
@@ -138,12 +142,12 @@ def fit_power_law(
 
 
 def spread_m(masts: Float[np.ndarray, "draws 2"]) -> float:
-    """Their root mean square distance from the middle if they are Gaussian. A few remote ones do not count."""
+    """Their root mean square distance from the middle, estimated robustly: 1.2 medians for a Rayleigh distribution."""
     return 1.2 * float(np.median(np.linalg.norm(masts - np.median(masts, axis=0), axis=1)))
 
 
 def _posterior(masts: np.ndarray, found: list, proposals: list[tuple[np.ndarray, Any]]) -> np.ndarray:
-    """Log importance weights. The first proposal is the prior."""
+    """Log importance weights by the balance heuristic (Veach and Guibas, 1995). The first proposal is the prior."""
     densities = [
         (np.exp(cdist(masts[:, :2], centres, "sqeuclidean") / (-2 * std_m**2)) / std_m**2).mean(axis=1)
         for centres, std_m in proposals
@@ -152,11 +156,12 @@ def _posterior(masts: np.ndarray, found: list, proposals: list[tuple[np.ndarray,
 
 
 def _resampled(log_weight: np.ndarray, count: int) -> np.ndarray:
+    """Systematic resampling (Kitagawa, 1996), with a fixed offset."""
     return np.searchsorted(special.softmax(log_weight).cumsum(), (np.arange(count) + 0.5) / count)
 
 
 def _features(masts: np.ndarray, xy: np.ndarray) -> Float[np.ndarray, "masts 4 places"]:
-    """Single precision is twice as fast, and enough once the origin is near."""
+    """The model's regressors. Single precision is twice as fast, and enough with the origin at the first mast."""
     masts, xy = (masts - [*masts[0, :2], 0]).astype(np.float32), (xy - masts[0, :2]).astype(np.float32)
     features = np.empty((len(masts), 4, len(xy)), np.float32)
     east, north = xy[:, 0] - masts[:, :1], xy[:, 1] - masts[:, 1:2]

@@ -21,9 +21,10 @@ def next_places(
 ) -> Int[np.ndarray, "chosen"]:
     """Choose cells one by one, each removing the most variance from the whole map, given those before it.
 
-    Taking the most uncertain cells instead would put them all in one corner. Errors are taken to be alike at similar
-    levels, over a little more than the distance that readings would have between them if spread evenly. A reading
-    beside a wall (`clearance` is in cells) says less about its surroundings.
+    This is greedy reduction of the integrated variance (Cohn, 1996). Taking the most uncertain cells instead would put
+    them all in one corner. Two cells' errors are taken to be correlated if their levels are similar, over 1.5 times
+    the spacing that the readings would have if spread evenly. A reading beside a wall (`clearance` is in cells) says
+    less about its surroundings.
     """
     if not count or not len(xy):
         return np.zeros(0, int)

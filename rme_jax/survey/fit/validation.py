@@ -1,4 +1,4 @@
-"""Errors on whole blocks of a survey, hidden in turn from the very estimator that draws the map."""
+"""Spatial block cross-validation (Roberts et al., 2017) of the very estimator that draws the map."""
 
 import collections
 import dataclasses
@@ -14,7 +14,7 @@ from rme_jax.units import Z90
 _FOLDS = 5
 _BLOCKS, _BLOCK_M = 6, 250.0  # blocks along a site's length, and their largest side
 _FEWEST = 8  # places; fewer cannot be cross-validated
-_SCORED, _SCORED_BLOCKS = 400, 8  # in each fold
+_SCORED, _SCORED_BLOCKS = 400, 8  # each fold scores at most so many places, from at least so many of its blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Validation:
 
 
 def validate(fit: LayerFit, sites: Sequence[Site]) -> tuple[Validation | None, list[Validation | None]]:
-    """That of the best server, if the log shows it, and of these sites."""
+    """The errors of the best server's map, if the log shows that level, and of these sites' maps."""
     evidence = fit.evidence
     lengths = [np.ptp(np.quantile(site.xy, [0.02, 0.98], axis=0), axis=0).max() for site in sites or fit.largest(1)]
     block_m = float(max(min(np.median(lengths) / _BLOCKS, _BLOCK_M), 2 * evidence.square_m))
@@ -52,7 +52,7 @@ def validate(fit: LayerFit, sites: Sequence[Site]) -> tuple[Validation | None, l
             kept, held = (fold[place] != number) & np.isfinite(db), np.flatnonzero(fold[place] == number)
             if not len(held) or kept.sum() < 3 or not rest.sites:
                 continue
-            if len(held) > _SCORED:  # from few blocks, since each is solved by itself
+            if len(held) > _SCORED:  # take them from few blocks, as each block costs a linear system of its own
                 enough = np.sort(turn[place[held]])[_SCORED]
                 held = held[turn[place[held]] <= max(enough, np.unique(turn[place[held]])[:_SCORED_BLOCKS].max())]
                 held = held[:: len(held) // _SCORED + 1]

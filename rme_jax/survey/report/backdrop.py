@@ -27,7 +27,7 @@ class Backdrop(NamedTuple):
 
 
 def backdrop(coverage: Coverage, target: pyproj.CRS) -> Backdrop | None:
-    """That of a layer, in the system `target`."""
+    """A layer's plan or buildings in the system `target`, or None if it has neither."""
     plan, buildings, grid = coverage.drawing.plan, coverage.drawing.buildings, coverage.map.grid
     if plan:
         # Lines and text are what is darker than its surroundings, or very dark. The rest stays below the map,

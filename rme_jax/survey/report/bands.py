@@ -27,7 +27,7 @@ class Band(NamedTuple):
 
 
 def map_bands(drawn: Map, coverage: Coverage) -> dict[str, Band]:
-    """Those that any map of this layer has."""
+    """The bands that any map of this layer has."""
     classes = drawn.classes(coverage.criterion.threshold_db)
     return {
         "coverage": Band(_blank(classes, classes == 0), styles.coverage_style(coverage.criterion)),
@@ -37,7 +37,7 @@ def map_bands(drawn: Map, coverage: Coverage) -> dict[str, Band]:
 
 
 def layer_bands(coverage: Coverage, first: int, change: Change | None) -> dict[str, Band]:
-    """Those of the best server. Sites count from `first`."""
+    """The bands of the best server's map. The layer's sites are numbered from `first`."""
     bands, threshold_db = map_bands(coverage.map, coverage), coverage.criterion.threshold_db
     if threshold_db is not None:
         bands["chance"] = Band(100 * coverage.map.chance(threshold_db), styles.CHANCE)

@@ -15,15 +15,13 @@ from rme_jax.errors import InputError
 
 SUMMARY = "summary.json"
 _FIRST = ["signal.tif", "coverage.png", "report.html"]  # what every run of version 0.1.0 wrote
-USUAL = [SUMMARY, *_FIRST, "coverage.tif", "holes.geojson"]  # and every run of today's
+USUAL = [SUMMARY, *_FIRST, "coverage.tif", "holes.geojson"]  # what every run writes now
 _DRAFT, _LOCK = ".partial-", "lock"
 
 
 def check(out: Path, overwrite: bool, inputs: Sequence[Path], names: Sequence[str]) -> list[Path]:
     """Refuse a folder where writing `names` would fail or lose something. Returns the earlier results."""
-    for folder in {
-        parent for name in (*names, "cells/") for parent in (out / name / "_").parents[1 - name.endswith("/") :]
-    }:
+    for folder in {out / "cells", *(parent for name in names for parent in (out / name).parents)}:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, and --out needs it to be a folder")
     earlier = _earlier_results(out)

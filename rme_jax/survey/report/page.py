@@ -25,7 +25,7 @@ from rme_jax.survey.report.summary import LISTED_HOLES, sites_of
 from rme_jax.survey.report.templating import encoded, render
 from rme_jax.survey.report.words import KINDS
 
-MERCATOR = LOCAL  # that of base maps. A local plane passes through it unchanged
+MERCATOR = LOCAL  # Web Mercator, as base maps use. A survey with no place on Earth is drawn in it as it is
 BASE_MAPS = {
     "Streets": ("https://tile.openstreetmap.org/{Z}/{X}/{Y}.png", "© OpenStreetMap contributors"),
     "Aerial": (
@@ -48,7 +48,7 @@ def page(
     summary: dict[str, Any],
     title: str,
 ) -> str:
-    """The whole file."""
+    """The text of `report.html`."""
     plane, backdrops, data = layers[0].log.plane or LOCAL, list[dict[str, Any] | None](), list[dict[str, Any]]()
     drawn: dict[Any, int] = {}  # the networks of a floor share its plan
     for coverage, change, own, described, sites in zip(
@@ -201,7 +201,7 @@ def _sheet(bands: dict[str, Band], grid: Grid, plane: pyproj.CRS, finer: int) ->
 
 
 def _readings(xy: np.ndarray, db: np.ndarray, plane: pyproj.CRS, most: int) -> dict[str, Any]:
-    """The weakest are drawn last, and first to be kept. No service has no level."""
+    """At most so many dots, ordered so that the weakest is kept and drawn on top. No service has the level None."""
     order = np.argsort(-np.nan_to_num(db, nan=-np.inf))[::-1][:: len(db) // most + 1][::-1]
     x, y = convert(xy[order], plane, MERCATOR).round(2).T.tolist()
     return {

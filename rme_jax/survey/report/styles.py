@@ -55,7 +55,7 @@ _OVERLAPS = ("#dcecc9", "#fee391", "#fe9929", "#cc4c02", "#662506")
 
 
 def coverage_style(criterion: Criterion) -> Style:
-    """That of `Map.classes`."""
+    """The style of `Map.classes`."""
     if criterion.threshold_db is None:
         return Style("Service", [1.5], [_VERDICTS[3], _VERDICTS[-1]], ["heard", "no service"])
     levels = _graded("", [criterion.threshold_db + step for step in STEPS_DB], _VERDICTS).labels
@@ -80,7 +80,7 @@ def overlap_style(coverage: Coverage) -> Style:
 
 
 def server_style(coverage: Coverage, first: int) -> Style:
-    """That of the sites' numbers, which count from `first`. Those that serve most have colours of their own."""
+    """The style of site numbers, which count from `first`. Those that serve most have colours of their own."""
     serving, cells = np.unique(coverage.server[coverage.server >= 0], return_counts=True)
     shades = np.argsort(np.argsort(-cells, kind="stable")) % len(_SERVERS)
     labels = [f"#{first + index} {coverage.sites[index].name}" for index in serving]

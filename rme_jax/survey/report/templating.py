@@ -12,7 +12,7 @@ from rme_jax.survey.report.words import area_of, percent
 
 
 def render(template: str, **values: Any) -> str:
-    """The text of one of them."""
+    """The text of the template with this file name."""
     return _environment().get_template(template).render(values)
 
 
