@@ -144,7 +144,7 @@ def evaluate(
                     keep((number, draw, indices), grids | scores.ratios(measured))
                     keep((draw, indices), {"sampled": truth.arrays()["sampled"]})
         if not any(part["cells"].any() for part in sums[0]):
-            raise InputError("there is nothing to score: each map knows the level of only one cell")
+            raise InputError("there is nothing to score: the maps have no level outside their samples")
 
     shared = set.intersection(*map(set, examples))
     example_maps = Maps.of({name: np.concatenate([part[name] for part in examples]) for name in shared})

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from rme_jax.data.maps import Maps
 from rme_jax.data.sampling import readings
+from rme_jax.evaluation.scores import counted_cells
 from rme_jax.files import atomic_write
 from rme_jax.units import Output
 
@@ -53,8 +54,8 @@ def draw_panels(path: Path, maps: Maps, output: Output, title: str = "") -> None
         image = _show(axes[:, -1], "Standard deviation", output.std_db, maps, cmap="magma", norm=spread)
         figure.colorbar(image, ax=axes[:, -1], label="dB", location="bottom", aspect=12, pad=0.02)
 
-    for index, row in enumerate(axes):
-        error = (output.db[index] - maps.db[index])[~maps.building[index] & np.isfinite(maps.db[index])]
+    for index, (row, counted) in enumerate(zip(axes, counted_cells(maps), strict=True)):
+        error = (output.db[index] - maps.db[index])[counted]
         score = f", RMSE {np.sqrt(np.mean(error**2)):.1f} dB" if error.size else ""
         row[0].set_ylabel(f"{np.isfinite(samples[index]).sum()} samples{score}", fontsize="small")
         final = row[len(levels) - 1]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from rme_jax.data.maps import Maps
 from rme_jax.units import Z90, Output, Scale
@@ -25,10 +25,21 @@ _QUOTIENTS = {  # the two sums that each score divides
 Sums = dict[str, Float[np.ndarray, "_maps"]]
 
 
+def counted_cells(truth: Maps, all_cells: bool = False) -> Bool[np.ndarray, "maps height width"]:
+    """The cells of known level that are scored. As in the published scores, they include the samples.
+
+    Where most free cells have no level, as along routes, the samples are left out: they may be most of what is known,
+    and a model that only repeats them would score 0 dB.
+    """
+    known, free = np.isfinite(truth.db), ~truth.building
+    mostly_unknown = 2 * (known & free).sum((1, 2), keepdims=True) < free.sum((1, 2), keepdims=True)
+    return known & (all_cells | free) & ~(mostly_unknown & truth.arrays()["sampled"])
+
+
 def measure(output: Output, truth: Maps, all_cells: bool = False) -> Sums:
     """Sums for each map, from which `summarize` takes the scores of any set of maps."""
     assert truth.sampled is not None
-    counted = np.isfinite(truth.db) & (all_cells | ~truth.building)
+    counted = counted_cells(truth, all_cells)
 
     def total(values: np.ndarray) -> np.ndarray:
         return np.where(counted, values, 0).sum((1, 2), dtype=float)

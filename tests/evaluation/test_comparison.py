@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from rme_jax import InputError
-from rme_jax.data.sampling import Sampling
+from rme_jax.data.sampling import Resampled, Sampling
 from rme_jax.evaluation import evaluate, format_table, plots
 from rme_jax.evaluation.intervals import intervals
 from rme_jax.inference.estimator import Estimator
@@ -136,3 +136,12 @@ def test_names_stay_text_in_markdown_and_latex(make_maps):
     latex = format_table(results, "latex")
     assert r"a\_b\textbar{}\textless{}i\textgreater{}50\% \textbackslash{}input\{x\} &" in latex
     assert latex.isascii() and latex.count(r"$\pm$") > 3
+
+
+def test_samples_drawn_from_a_few_known_cells_are_not_scored(make_maps):
+    maps = make_maps(samples=(20, 20))
+    routes = Resampled(dataclasses.replace(maps, db=np.where(maps.sampled, maps.db, np.float32("nan"))))
+    (result,) = evaluate([Estimator("oracle", Oracle(maps))], routes, sampling=Sampling(15, 15))
+    assert result.by_city["cells"].sum() == 12 * 5
+    with pytest.raises(InputError, match="nothing to score"):
+        evaluate([Estimator("oracle", Oracle(maps))], routes, sampling=Sampling(min_share=0.5, max_share=0.5))
