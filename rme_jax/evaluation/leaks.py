@@ -54,7 +54,9 @@ def refuse_own_simulation(name: str, model: TrainedModel, maps: MapSource) -> No
 
 
 def _is_simulated(one: Maps, simulation: Simulation) -> bool:
-    if np.isfinite(one.db[one.building]).any():  # the simulator gives no level there
+    """Whether simulating its city again gives this map."""
+    # Only one scenario gives levels in buildings, which rules out most real maps without simulating anything.
+    if simulation.scenario != "walls" and np.isfinite(one.db[one.building]).any():
         return False
     city = run_simulation(dataclasses.replace(simulation, maps=MAPS_PER_CITY), int(one.city[0] - simulation.cities[0]))
     # Another device rounds differently, which moves a few shadows.

@@ -8,6 +8,7 @@ from rme_jax import InputError
 from rme_jax.data.simulator import Simulation, run_simulation
 from rme_jax.data.splits import split_by_city
 from rme_jax.evaluation import evaluate, format_table, leaks
+from rme_jax.storage.saved import load_trained
 
 
 def test_a_model_is_not_scored_on_the_maps_that_it_simulated_for_training(tiny_run):
@@ -23,9 +24,20 @@ def test_a_model_is_not_scored_on_the_maps_that_it_simulated_for_training(tiny_r
         assert leaks.refuse_own_simulation("mine", trained, maps) is None
 
 
-def test_pretrained_knows_its_training_maps():
+def test_pretrained_knows_its_training_maps(make_maps, monkeypatch):
+    wanted, maps = Simulation(8, scenario="mixed", seed=1), make_maps(8, (64, 64))
+    maps = dataclasses.replace(maps, db=np.where(maps.building, np.nan, maps.db), city=wanted.cities.repeat(8))
+    monkeypatch.setattr(leaks, "run_simulation", lambda simulation, first: {(wanted, 0): maps}[simulation, first])
     with pytest.raises(InputError, match=r"pretrained trained on map 0, .* seed 1"):
-        evaluate("pretrained", run_simulation(Simulation(8, scenario="mixed", seed=1)))
+        evaluate("pretrained", maps)
+
+
+def test_own_simulated_maps_with_levels_in_buildings_are_refused(make_maps, monkeypatch):
+    entry = {"simulation": dataclasses.asdict(Simulation(8, 16, 16, 1.0, "walls")), "val_share": 0}
+    trained, maps = dataclasses.replace(load_trained("pretrained"), trained_on=[entry]), make_maps(8)
+    monkeypatch.setattr(leaks, "run_simulation", lambda simulation, first: maps)
+    with pytest.raises(InputError, match="mine trained on map 0"):
+        leaks.refuse_own_simulation("mine", trained, maps)
 
 
 def test_maps_of_a_file_that_it_trained_on_are_marked(tiny_run, maps_path, sampled_maps_path):
