@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    started, workdir = time.monotonic(), flags.workdir.expanduser()
+    started, workdir = time.monotonic(), flags.workdir
     if flags.jobs < 1 or not flags.minutes > 0 or (flags.seeds is not None and flags.seeds < 1):
         raise InputError("--jobs, --seeds and --minutes must be above 0")
     models = [row.name for row in all_rows() if row.changes and not row.against]

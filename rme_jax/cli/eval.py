@@ -56,9 +56,9 @@ def run(flags: argparse.Namespace) -> None:
     for flag, path in (("--json", flags.json), ("--save", flags.save)):
         if path and path.is_dir():
             raise InputError(f"{flag} must name a file, and {path} is a folder")
-        if path and path.expanduser().resolve() in inputs:
+        if path and path.resolve() in inputs:
             raise InputError(f"{flag} would replace {path}, which this command reads or writes: choose another name")
-        inputs += [path.expanduser().resolve()] if path else []
+        inputs += [path.resolve()] if path else []
     runtime.keep_compiled_code()
 
     from rme_jax.config import checked
@@ -83,6 +83,8 @@ def run(flags: argparse.Namespace) -> None:
     if given or flags.resample:
         maps = Resampled(maps)
     sampling = Sampling(**given) if given or config is None else Sampling.of(config.train)
+    if not given and sampling.may_be_empty and sampling.max_samples and not _can_do_without_samples(flags, models):
+        sampling = dataclasses.replace(sampling, min_samples=1)
     seeds = f"seeds {flags.seed} to {flags.seed + flags.seeds - 1}" if (flags.seeds or 1) > 1 else f"seed {flags.seed}"
     samples, told = _describe_samples(maps, sampling, seeds), {name: getattr(flags, name) for name in _TOLD_FLAGS}
     options = {name: getattr(flags, name) for name in ("seed", "seeds", "batch_size", "all_cells", "metrics", "save")}
@@ -108,6 +110,12 @@ def run(flags: argparse.Namespace) -> None:
             if flags.plots:
                 raise
             print(f"no pictures were drawn ({error}): choose a folder with --plots", file=sys.stderr)
+
+
+def _can_do_without_samples(flags: argparse.Namespace, models: list[Any]) -> bool:
+    """Whether the models are told the transmitter and, if any of them reads it, the power."""
+    power = flags.known_power or flags.power_db is not None
+    return flags.known_transmitter and (power or not any("power_db" in model.reads for model in models))
 
 
 def _maps(flags: argparse.Namespace, models: list[Any], own: list[Any]) -> tuple[Any, str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -56,6 +57,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         flags.overrides = unknown
     elif unknown:
         parser.error(f"unknown argument {unknown[0]}")
+    for key, value in vars(flags).items():  # the shell leaves the ~ of --out=~/maps.npz as it is
+        if isinstance(value, Path):
+            setattr(flags, key, Path(os.path.expanduser(value)))  # noqa: PTH111 (Path.expanduser may raise)
     runtime.silence_orbax()
     try:
         for module in vars(flags).pop("modules", ()):

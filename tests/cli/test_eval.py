@@ -75,3 +75,10 @@ def test_buildings_are_scored_only_for_a_model_that_learned_them(tiny_run, tmp_p
     trained.config["loss"]["free_space_only"] = False
     save_weights(tmp_path / "all.npz", trained)
     assert scores(tmp_path, f"--model={tmp_path / 'all.npz'}", "--all_cells")["cells"] == "all cells"
+
+
+def test_a_run_that_trained_from_zero_samples_gets_at_least_one_unless_it_is_told_more(tiny_run, maps_path, tmp_path):
+    trained = load_trained(tiny_run)
+    trained.config["train"].update(min_samples=0, max_samples=1)
+    save_weights(tmp_path / "few.npz", trained)
+    assert scores(tmp_path, f"--model={tmp_path / 'few.npz'}", f"--data={maps_path}")["samples"].startswith("1 samples")
