@@ -20,6 +20,7 @@ from rme_jax.errors import InputError
 from rme_jax.training.datasets import open_datasets
 
 _CURVE_POINTS = 8
+_HELD_OUT = "rows/.maps"  # out of the way of a user's own validation.npz
 # Not train.steps: a lengthened run has had another schedule than one that starts afresh.
 _MAY_CHANGE = ("train.eval_every", "train.log_every", "data.path", "data.val_path")
 
@@ -44,14 +45,14 @@ def make_plan(workdir: Path, base: str, overrides: Sequence[str], data: Sequence
     if earlier:
         _check_same(workdir, row_config(earlier.settings, Row(base, "")), config)
 
-    labels, db_range = [Path(path).stem for path in data], (config.model.db_min, config.model.db_max)
+    db_range = config.model.db_min, config.model.db_max
     tests = [
         {
-            "label": label if labels.count(label) == 1 else path,
+            "label": _label(path, data),
             "path": path,
             "fingerprint": open_maps(path, None, db_range, config.model.layers, False).fingerprint(),
         }
-        for label, path in zip(labels, data, strict=True)
+        for path in dict.fromkeys(data)
     ]
     datasets = open_datasets(config)  # simulated maps are made here once, and the rows find them cached
     training = datasets.fingerprint()
@@ -67,7 +68,7 @@ def make_plan(workdir: Path, base: str, overrides: Sequence[str], data: Sequence
             if sampling != Sampling.of(config.train) and sampling.max_samples <= room:
                 held_out[f"validation-{sampling}"] = freeze_samples(complete, sampling, 0, indices)
     for label, maps in reversed(held_out.items()):
-        path = workdir.absolute() / f"{label}.npz"
+        path = workdir.absolute() / _HELD_OUT / f"{label}.npz"
         save_maps(path, maps)
         tests.insert(0, {"label": label, "path": str(path), "fingerprint": maps.fingerprint()})
 
@@ -80,6 +81,14 @@ def make_plan(workdir: Path, base: str, overrides: Sequence[str], data: Sequence
     plan = Plan(base, settings, budget, training, tests, seeds)
     plan.save(workdir)
     return plan
+
+
+def _label(path: str, data: Sequence[str]) -> str:
+    """A column's heading: the file's stem, or its path where another column could have that heading."""
+    stem = Path(path).stem
+    if stem.partition("-")[0] == "validation":
+        return path if path != stem else f"./{path}"
+    return stem if [Path(other).stem for other in data].count(stem) == 1 else path
 
 
 def _check_same(workdir: Path, earlier: ConfigDict, config: ConfigDict) -> None:

@@ -111,6 +111,8 @@ def run_row(workdir: Path, plan: Plan, row: Row) -> None:
         try:
             maps = open_maps(test["path"], None, db_range, shared.model.layers, False)
             (result,) = evaluate([model], maps, sampling=sampling, seed=row.repeat, batch_size=_SCORED_AT_ONCE)
+            if result.on_training_maps:
+                raise InputError("it trained on some of these maps")
             tests.append(result.scores)
             by_city.append({name: result.by_city[name].tolist() for name in ("squared", "cells")})
         except InputError as error:  # such as a Mixer on maps of another size: its other scores still stand

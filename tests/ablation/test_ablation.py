@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pytest
 
@@ -39,15 +40,17 @@ def test_rows_are_chosen_by_name_group_or_pattern():
         select(all_rows(), ["mea_cbam"])
 
 
-def test_a_trained_row_is_scored_kept_and_not_repeated(overrides, sampled_maps_path, tmp_path, capsys):
-    plan = make_plan(tmp_path, "unet", overrides, [str(sampled_maps_path)])
+def test_a_trained_row_is_scored_kept_and_not_repeated(overrides, maps_path, sampled_maps_path, tmp_path, capsys):
+    data = [str(sampled_maps_path), str(maps_path)]
+    plan = make_plan(tmp_path, "unet", overrides, data)
     run_row(tmp_path, plan, *select(all_rows(), ["unet+moran_multi"]))
-    main(["ablate", f"--workdir={tmp_path}", f"--data={sampled_maps_path}", "--rows=*multi", *overrides])
+    main(["ablate", f"--workdir={tmp_path}", "--data", *data, "--rows=*multi", *overrides])
     printed = capsys.readouterr()
     assert "started" not in printed.err
     (row,) = json.loads((tmp_path / "table.json").read_text())["rows"]
     alone = evaluate([tmp_path / "rows" / row["name"]], load_maps(sampled_maps_path))[0]
     assert row["scores"]["sampled"] == pytest.approx(alone.scores)
+    assert row["scores"]["complete"] == {"refused": "it trained on some of these maps"}
     assert f"{alone.scores['rmse_db']:.2f}" in printed.out
     assert [point["step"] for point in row["curve"]] == [1, 2]
     assert (tmp_path / "curves.png").exists()
@@ -84,3 +87,10 @@ def test_seeds_repeat_each_row_and_give_paired_intervals(overrides, tmp_path):
         )
     assert re.search(r"unet\+other_seed .* 3.54 ± \S+ \(\+1.95 ± ", write_table(tmp_path))
     assert r"unet+other\_seed &" in (tmp_path / "table.tex").read_text()
+
+
+def test_a_users_own_validation_file_is_kept_and_has_its_own_column(overrides, sampled_maps_path, tmp_path):
+    mine = shutil.copy(sampled_maps_path, tmp_path / "validation.npz")
+    plan = make_plan(tmp_path, "unet", overrides, [str(mine)])
+    assert [test["label"] for test in plan.tests] == ["validation", str(mine)]
+    assert mine.read_bytes() == sampled_maps_path.read_bytes()
