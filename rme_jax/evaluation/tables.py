@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from rme_jax.data.sources.radiomapseer import PIXELS
 from rme_jax.errors import InputError
 from rme_jax.evaluation.comparison import Result
 from rme_jax.evaluation.intervals import CONFIDENCE, Interval
@@ -54,14 +55,19 @@ def format_table(results: Sequence[Result], style: str = "text") -> str:
         rows.append(row + [cell(change and sum(change) / 2, change, f"+{_COLUMNS[headline][1]}")] * paired)
 
     notes = ["RMSE, NMSE, SSIM and PSNR are RadioUNet's: they count all pixels, on its scale from -127.2 dB"] * theirs
+    if theirs and (shape := results[0].example_maps.shape) != (PIXELS, PIXELS):
+        notes.append(f"These maps are {shape[0]}x{shape[1]}, so the scores do not compare with those at 256x256")
     if results[0].intervals:
         against = f"; the change is from {results[0].model}, on the same samples" * paired
         notes.append(f"± is the {CONFIDENCE:.0%} interval over cities{against}")
     for each in results:
         used, ignored = ([_WORDS.get(name, name) for name in names] for names in (each.used, each.ignored))
-        notes += [f"{each.model} used the {' and the '.join(used).replace(' and', ',', len(used) - 2)}"] * bool(used)
-        notes += [f"{each.model} does not read the {' or the '.join(ignored)}"] * bool(ignored)
-        notes += [f"{each.model} trained on some of these maps: this is no test"] * each.on_training_maps
+        if used:
+            notes.append(f"{each.model} used the {' and the '.join(used).replace(' and', ',', len(used) - 2)}")
+        if ignored:
+            notes.append(f"{each.model} does not read the {' or the '.join(ignored)}")
+        if each.on_training_maps:
+            notes.append(f"{each.model} trained on some of these maps: this is no test")
     return layout(rows, notes, style)
 
 

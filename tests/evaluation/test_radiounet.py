@@ -31,6 +31,7 @@ def test_scores_count_all_pixels_and_match_scikit_image(make_maps):
     }
     assert {name: result.scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert format_table([result]).splitlines()[0].count("NMSE") == 1
+    assert "24x31, so the scores do not compare" in format_table([result])
 
 
 @pytest.mark.parametrize(("change", "message"), [(np.nan, "a level in all open ground"), (40, "for gains up to")])
