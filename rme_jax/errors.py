@@ -23,5 +23,5 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        # pip takes rme_jax as it is already installed, and adds what the extra needs.
+        # pip keeps the installed rme_jax, and adds only the extra's packages.
         raise InputError(f"{error.name} is not installed: run `pip install 'rme_jax[{extra}]'`") from error

@@ -1,4 +1,4 @@
-"""What all files share: the cache, writes that nobody sees half of, the `.npz` loader, and format versions."""
+"""What all files share: the cache, atomic writes, the `.npz` loader, and format versions."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ def atomic_write(path: StrPath) -> Iterator[Path]:
 
 
 def draft_prefix(path: Path) -> str:
-    """How the hidden folders beside `path` that hold its drafts begin. Only a killed process leaves one behind."""
+    """The prefix of the hidden folders that hold drafts of `path`. Only a killed process leaves one behind."""
     return f".{path.name[:50]}.partial-"
 
 
@@ -77,7 +77,7 @@ def open_npz(path: StrPath, kind: str) -> Iterator[Mapping[str, Any]]:
         raise InputError(f"{path}: {error}") from None
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
-    except Exception as error:  # damage can raise nearly anything, and a false shape a MemoryError
+    except Exception as error:  # damage can raise nearly anything, and a corrupt header a MemoryError
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise InputError(f"{path}: truncated, or not {kind} (an .npz of plain arrays): {cause:.200}") from error
 

@@ -21,7 +21,7 @@ class Samples(NamedTuple):
 
 
 class Sources(NamedTuple):
-    """What is known of the transmitters whose signals add up in a map. The rest is NaN, and comes last."""
+    """The transmitters whose powers add up in a map. Unknown values are NaN, and padding comes last."""
 
     position: Float[Array, "*batch sources 2"]  # row, column
     power_db: Float[Array, "*batch sources"]  # the level that a path loss of 0 dB would read, in dB
@@ -68,7 +68,7 @@ class Batch(NamedTuple):
 
 
 def turned(grids: Array, choices: Bool[Array, "3"], axis: int = 0) -> Array:
-    """Under a flip of rows, a flip of columns and, if square, a transposition: all 8 symmetries. Rows are at `axis`."""
+    """Flip the rows, flip the columns and, if square, transpose, each where `choices` says. Rows are at `axis`."""
     grids = jnp.where(choices[0], jnp.flip(grids, axis), grids)
     grids = jnp.where(choices[1], jnp.flip(grids, axis + 1), grids)
     square = grids.shape[axis] == grids.shape[axis + 1]

@@ -1,4 +1,4 @@
-"""The border between dB, which users give and get, and the 0..1 scale of the networks."""
+"""Conversion between dB, which users give and get, and the 0..1 scale of the networks."""
 
 import dataclasses
 from typing import Any
@@ -8,10 +8,10 @@ from jaxtyping import Bool, Float
 
 from rme_jax.errors import InputError
 
-Z90 = 1.645  # a normal variable lies within so many deviations of its mean 90% of the time
+Z90 = 1.645  # a normal variable lies within this many standard deviations of its mean 90% of the time
 RADIOUNET_THRESHOLD = 0.2  # on the default 0..1 scale: RadioUNet counts anything weaker as no signal
-_MARGIN = 0.1  # of the span
-_STRAY_SHARE = 0.1  # of a map's levels may lie outside, as deep fades do
+_MARGIN = 0.1  # how far beyond 0..1 a level may lie before it counts as outside the scale
+_STRAY_SHARE = 0.1  # the share of a map's levels that may lie outside, as deep fades do
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 def all_rows(base: str = "unet") -> list[Row]:
-    """Every row, the most telling first. Those that suit any model vary `base`."""
+    """Every row, in the order that they run. Those that suit any model vary `base`."""
 
     def vary(name: str, group: str, changes: dict[str, Any], model: str = base) -> Row:
         return Row(f"{model}+{name}", group, {"model.name": model, **changes}, model)

@@ -1,4 +1,4 @@
-"""`rme eval`: flags and printing."""
+"""`rme eval`: its flags, the default maps and samples, and printing."""
 
 import argparse
 import dataclasses

@@ -7,7 +7,6 @@ from rme_jax.errors import InputError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags of the command."""
     parser.add_argument("--out", type=Path, required=True, help="the maps file to write (.npz)")
     parser.add_argument("--maps", type=int, default=256, help="how many; eight share a city (default: 256)")
     parser.add_argument("--size", type=_size, default=(64, 64), help="cells a side, or HEIGHTxWIDTH (default: 64)")

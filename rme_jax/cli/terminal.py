@@ -5,7 +5,7 @@ from typing import Any
 
 
 def show(lines: Iterable[str], stream: Any) -> None:
-    """Such a name must not steer the terminal, nor crash one that cannot encode it."""
+    """Replace control characters, and escape what the stream cannot encode."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     for line in lines:
         text = "".join(letter if letter.isprintable() else "?" for letter in line)

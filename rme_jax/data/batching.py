@@ -16,7 +16,7 @@ from rme_jax.data.sampling import Sampling
 from rme_jax.scene import BATCH_AXIS
 
 _PREFETCH = 2  # calls read ahead of the one that is running
-_CPU_BYTES = 2e9  # for all CPU devices together, each of which holds a copy of resident maps
+_CPU_BYTES = 2e9  # for maps kept in memory, over all CPU devices together: each holds a copy
 _ACCELERATOR_SHARE = 0.4  # of its memory; the rest is for activations
 
 

@@ -1,4 +1,4 @@
-"""The one validation of users' arrays, whether they come from a file or go to `predict`."""
+"""Checks on users' arrays, whether they come from a file or go to `predict`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from rme_jax.data.reduce import reduce_mask
 from rme_jax.errors import InputError
 
 MAX_SOURCES = 16  # known transmitters in one map
-_FARTHEST_CELLS = 100_000  # of a transmitter; projected coordinates lie beyond
+_FARTHEST_CELLS = 100_000  # a transmitter beyond this was probably given in projected metres, such as UTM
 _FREQUENCIES_MHZ = (30.0, 100_000.0)
 MAX_SPAN_DB = 500.0  # no radio map spans this much, but placeholders such as -999 do
 _SURELY_SCALED = 8  # this many distinct readings of one map between 0 and 1 are no coincidence
@@ -94,15 +94,6 @@ def checked_readings(
     )
 
 
-def check_room(maps: Maps, count: int, indices: Int[np.ndarray, "maps"] | None = None) -> None:
-    """Refuse to draw `count` samples from a map with fewer free cells. `indices` are the maps' numbers in their set."""
-    free = np.count_nonzero(~maps.building, axis=(1, 2))
-    if (free < count).any():
-        first = int(np.argmax(free < count))
-        number = first if indices is None else indices[first]
-        raise InputError(f"map {number}: {count} samples were asked for, but it has only {free[first]} free cells")
-
-
 def _refuse(bad: Bool[np.ndarray, "maps *cells"], names: Names, cause: str) -> None:
     """Raise for the first map, or the first cell, at which `bad` holds."""
     if bad.any():
@@ -154,7 +145,7 @@ def _mask(
 def _buildings(
     building: Any, fine: Any, sampled: np.ndarray | None, shape: tuple[int, ...], names: Names
 ) -> tuple[Bool[np.ndarray, "maps height width"], Bool[np.ndarray, "maps rows columns"] | None]:
-    """The mask of the cells, and a finer one. A cell with a sample is free if any part of it is."""
+    """The building mask on the map's grid, and the finer one if any. A sampled cell is free if any part of it is."""
     building = _mask("building", building, shape, names, finer=fine is None)
     if building.shape != shape:
         factor = building.shape[1] // shape[1]
@@ -163,7 +154,7 @@ def _buildings(
     fine = None if fine is None else _mask("fine_building", fine, shape, names, finer=True)
     if fine is None or fine.shape == shape:
         return building, None
-    # The two may round a cell differently, but not call it wholly built and wholly free.
+    # The masks may differ on a partly built cell. A clash is a cell that is all building in one and none in the other.
     factor = fine.shape[1] // shape[1]
     solid, touched = (reduce_mask(fine, factor, share) for share in (1.0, 0.5 / factor**2))
     clashes = ((solid & ~building) | (building & ~touched)).sum((1, 2))
@@ -196,7 +187,7 @@ def _checked_levels(
     infinite = np.isinf(levels)
     if infinite.any():
         _refuse(infinite & read, names, f"{name} is infinite (use NaN for an unknown level)")
-        levels = np.where(infinite, np.float32("nan"), levels)  # the logarithm of no signal, inside buildings
+        levels = np.where(infinite, np.float32("nan"), levels)  # 10 log10(0), inside buildings
     low = np.fmin.reduce(levels, (1, 2), where=read, initial=np.inf)
     high = np.fmax.reduce(levels, (1, 2), where=read, initial=-np.inf)
     _refuse(high > low + MAX_SPAN_DB, names, f"{name} spans over {MAX_SPAN_DB:.0f} dB (use NaN for an unknown level)")

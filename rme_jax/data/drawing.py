@@ -27,7 +27,7 @@ class Drawing:
     def __call__(self, maps: Mapping[str, Array], keys: Array, valid: Bool[Array, "batch"]) -> Batch:
         """`maps` holds the arrays of `Maps` by name. Each map has its own key, so sharding changes no draw."""
         observation, target = jax.vmap(self._draw)(dict(maps), keys)
-        # A map with nothing to go by keeps one made-up token, so that the networks stay finite, and is not counted.
+        # A map with no sample and no transmitter gets one dummy token, to keep attention finite, and is not counted.
         assert observation.sources is not None
         told = jnp.isfinite(observation.sources.position[:, 0, 0]) & self.sampling.may_be_empty
         usable = observation.samples.valid[:, 0] | told
@@ -58,14 +58,14 @@ class Drawing:
         value = jnp.where(valid, self.scale.to_unit(readings.ravel()[index]), 0.5)
         samples = Samples(jnp.stack(jnp.divmod(index, db.shape[1]), axis=-1), value, valid)
         for_power = jax.random.uniform(jax.random.fold_in(key, 1))
-        empty = (count == 0) & self.sampling.may_be_empty  # such a map is told all that is known
+        empty = (count == 0) & self.sampling.may_be_empty  # it then always gets its transmitter and power
         arrays["transmitter"] += jnp.where(empty | (for_transmitter < self.known_transmitter_share), 0.0, jnp.nan)
         arrays["power_db"] += jnp.where(empty | (for_power < self.known_power_share), 0.0, jnp.nan)
         return Observation.of(samples, arrays, tuple(arrays.keys() - FIELDS)), self.scale.to_unit(db)
 
 
 def turn(arrays: dict[str, Array], choices: Bool[Array, "3"]) -> dict[str, Array]:
-    """One map's grids, as `turned` gives them, with its transmitters."""
+    """Flip and transpose one map's grids as `turned` does, and move its transmitters with them."""
     height, width = arrays["db"].shape
     position = arrays["transmitter"]
     position = jnp.where(choices[:2], jnp.array([height - 1, width - 1]) - position, position)
@@ -81,10 +81,10 @@ def choose(
 ) -> tuple[Int[Array, "tokens"], Bool[Array, "tokens"]]:
     """`count` distinct allowed cells (all of them, if there are fewer), with every such set equally likely.
 
-    This is Floyd's algorithm, which needs one random number a sample where sorting needs one a cell. To choose k of n,
-    turn i picks a rank up to `last[i] = n - k + i`, and takes `last[i]` instead if its pick is taken. A pick is taken
-    if an earlier turn picked it too, or if it is the `last` of an earlier turn that fell back. Following those chains
-    by pointer doubling lets all turns run at once.
+    This is Floyd's algorithm (Bentley and Floyd, 1987), which needs one random number a sample where sorting needs one
+    a cell. To choose k of n, turn i picks a rank up to `last[i] = n - k + i`, and takes `last[i]` instead if its pick
+    is taken. A pick is taken if an earlier turn picked it too, or if it is the `last` of an earlier turn that fell
+    back. Following those chains by pointer doubling lets all turns run at once.
     """
     rank_after = jnp.cumsum(allowed)
     count = jnp.minimum(count, rank_after[-1])

@@ -59,7 +59,7 @@ class Maps:
         return Maps.of({name: array for name, array in self.arrays().items() if name not in names})
 
     def telling(self, transmitter: Any, power_db: Any) -> "Maps":
-        """With NaN for the transmitters and the power, unless these flags hold: one for all maps, or one for each."""
+        """Hide the transmitters and the power as NaN where their flag is False. A flag is one for all maps, or each."""
         arrays = self.arrays()
         for name, told in (("transmitter", transmitter), ("power_db", power_db)):
             if name in arrays:
@@ -72,7 +72,7 @@ class Maps:
         return position.reshape(len(self), -1, 2)
 
     def optional_inputs(self) -> list[str]:
-        """What these maps tell a model beside the samples, the buildings and the cell size, named as in its `reads`."""
+        """The inputs present beside the samples, the buildings and the cell size, named as in a model's `reads`."""
         located = np.isfinite(self.sources()[..., 0])
         told = {"transmitter": located.any(), "sources": located[:, 1:].any()}
         for name in ("power_db", "frequency_mhz", "fine_building"):

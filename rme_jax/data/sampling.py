@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from rme_jax.data.checks import check_room
 from rme_jax.data.maps import Maps, MapSource
 from rme_jax.errors import InputError
 
-_LIFT = 4  # added to a count that may be 0, before its logarithm is taken
+_LOG_OFFSET = 4  # a log-uniform range that starts at 0 is uniform in log(count + this)
 HIDDEN_SHARE = 0.3  # of the samples of a sparse map, which has no other truth to predict
 
 
@@ -60,22 +59,27 @@ class Sampling:
         low, high = self.min_samples, self.max_samples
         if self.min_share and self.max_share:
             low, high = ((share * free_cells).round().clip(1) for share in (self.min_share, self.max_share))
-        lift = _LIFT * self.may_be_empty
+        offset = _LOG_OFFSET * self.may_be_empty
         count = low + (high + 1 - low) * uniform
         if self.log_uniform:
-            count = (low + lift) * ((high + 1 + lift) / (low + lift)) ** uniform - lift
+            count = (low + offset) * ((high + 1 + offset) / (low + offset)) ** uniform - offset
         return count.clip(low, high).astype("int32")
 
     def check(self, maps: Maps, indices: Int[np.ndarray, "maps"]) -> None:
-        """Refuse more samples than free cells. Where readings lie along routes, a map gives what it has instead."""
-        if maps.sampled is None and maps.measured is None and not self.max_share:
-            check_room(maps, self.max_samples, indices)
-            known = np.count_nonzero(np.isfinite(maps.db) & ~maps.building, axis=(1, 2))
-            if known.min() < self.max_samples:
-                raise InputError(
-                    f"map {indices[known.argmin()]}: {self.max_samples} samples were asked for, but only {known.min()} "
-                    "of its free cells have a level (if those are its samples, mark them in a `sampled` array)"
-                )
+        """Refuse more samples than free cells. A map with `measured` gives the readings that it has instead."""
+        if maps.sampled is not None or maps.measured is not None or self.max_share:
+            return
+        causes = {
+            "it has only {} free cells": ~maps.building,
+            "only {} of its free cells have a level (if those are its samples, mark them in a `sampled` array)": (
+                ~maps.building & np.isfinite(maps.db)
+            ),
+        }
+        for cause, cells in causes.items():
+            counts = np.count_nonzero(cells, axis=(1, 2))
+            if len(short := np.flatnonzero(counts < self.max_samples)):
+                number, cause = indices[short[0]], cause.format(counts[short[0]])
+                raise InputError(f"map {number}: {self.max_samples} samples were asked for, but {cause}")
 
 
 class Resampled:
@@ -95,12 +99,12 @@ class Resampled:
 
 
 def is_sparse(db: Any, sampled: Any, building: Any) -> Any:
-    """Whether a map knows no level outside its samples."""
+    """Whether a map has no known level in free cells outside its samples, as in a drive test."""
     return ~((db == db) & ~sampled & ~building).any(axis=(-2, -1))
 
 
 def needs_samples(arrays: Mapping[str, Any]) -> Any:
-    """Whether one map, by its arrays, leaves its transmitter or its power unknown. It then gets at least one sample."""
+    """Whether one map's transmitter or power is NaN, so that it must get a sample. `x != x` suits NumPy and JAX."""
     firsts = [arrays[name].ravel()[0] for name in ("transmitter", "power_db") if name in arrays]
     return sum(first != first for first in firsts) > 0
 

@@ -12,7 +12,7 @@ _COARSE_BUCKETS = (2**10, 2**15, 2**20, 2**24)
 
 
 def token_bucket(count: int, coarse: bool = False) -> int:
-    """Round a sample count up to one of two sizes an octave, which bounds both compilations and padding.
+    """Round a sample count up to 32, 64, 96, 128, 192, 256, 384, ..., which bounds both compilations and padding.
 
     `coarse` is for a stage whose cost hardly grows with the tokens, and which takes longer to compile than to run.
 

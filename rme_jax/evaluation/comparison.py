@@ -42,7 +42,7 @@ class Result:
     on_training_maps: bool = False  # some of the maps are known to be among those that it trained on
     used: tuple[str, ...] = ()  # the given inputs that it does read
     intervals: dict[str, Interval] = dataclasses.field(default_factory=dict)  # of the scores, if seeds were asked for
-    differences: dict[str, Interval] = dataclasses.field(default_factory=dict)  # of them, less the first model's
+    differences: dict[str, Interval] = dataclasses.field(default_factory=dict)  # paired with the first model
     by_city: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)  # the sums behind both
 
     def to_json(self) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class _Told:
     fine_building: bool
 
     def shown(self, truth: Maps) -> Maps:
-        """The truth is not in it, so none can leak."""
+        """The models' input: the readings at the samples, NaN elsewhere, and only the inputs that were asked for."""
         if self.power_db is not None:
             truth = dataclasses.replace(truth, power_db=np.full(len(truth), self.power_db, np.float32))
         wanted = {
@@ -132,13 +132,12 @@ def evaluate(
                 examples.append(truth.read(np.arange(kept)).arrays())
             for number, estimator in enumerate(estimators):
                 output = estimator.predict_all_cells(shown, indices)
-                measured, hidden = (
-                    scores.measure(output, truth, all_cells),
-                    truth.building & (not estimator.predicts_buildings),
-                )
+                hidden = truth.building & (not estimator.predicts_buildings)
+                measured = scores.measure(output, truth, all_cells)
                 measured |= radiounet.measure(output.db, hidden, truth) if metrics == "radiounet" else {}
                 sums[number].append(measured)
-                outputs[number] += [output[:kept]] * bool(kept)
+                if kept:
+                    outputs[number].append(output[:kept])
                 if keep:
                     grids = dataclasses.replace(output, dense_db=None, sources=None).without(hidden).arrays()
                     keep((number, draw, indices), grids | scores.ratios(measured))

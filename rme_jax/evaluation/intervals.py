@@ -1,4 +1,4 @@
-"""How far a score would move on other cities. Maps of one city are alike, so a city is the unit that is left out."""
+"""Confidence intervals of scores. Maps of one city are correlated, so the jackknife leaves out a city at a time."""
 
 from collections.abc import Mapping
 
@@ -22,7 +22,8 @@ def by_city(sums: scores.Sums, city: Int[np.ndarray, "maps"]) -> dict[str, Float
 def intervals(totals: CityTotals, baseline: CityTotals | None = None) -> dict[str, Interval]:
     """For each score, or for its difference from the `baseline`'s on the same cities. One city gives none.
 
-    The width is the jackknife's standard error times Student's t.
+    The half-width is Student's t with n - 1 degrees of freedom times the jackknife standard error (Tukey, 1958),
+    `sqrt((n - 1) / n * sum((s_i - mean(s))**2))`, where `s_i` is the score without city i of n.
     """
     from scipy.special import stdtrit
 

@@ -32,13 +32,13 @@ def _probes(maps: MapSource) -> dict[str, Any]:
 
 
 def has_training_maps(model: TrainedModel, maps: Maps) -> bool:
-    """Whether these include one of the maps by which it knows a file that it trained on."""
+    """Whether any of these maps has one of the digests of training maps in the model's record."""
     known = {digest for entry in model.trained_on for digest in entry.get("digests", "").split()}
     return bool(known and known.intersection(_digests(maps)))
 
 
 def refuse_own_simulation(name: str, model: TrainedModel, maps: MapSource) -> None:
-    """Nothing tells a user which maps a run simulated for itself, so a score on those would pass for a test."""
+    """Refuse maps that the model simulated for its training. A user could easily take them for a test set."""
     for entry in (entry for entry in model.trained_on if "simulation" in entry):
         simulation, share = Simulation(**entry["simulation"]), entry["val_share"]
         cities = np.setdiff1d(simulation.cities, held_out_cities(simulation.cities, share) if share else [])

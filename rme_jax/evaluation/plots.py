@@ -26,7 +26,7 @@ _FOUND_MARK: dict[str, Any] = {"marker": "+", "color": "black", "label": "the mo
 
 
 def draw_panels(path: Path, maps: Maps, output: Output, title: str = "") -> None:
-    """A row for each of the first maps: truth, samples, dense map and final map on one dB scale, then the deviation."""
+    """A row for each of the first maps: truth, samples, dense map and final map on one dB scale, then `std_db`."""
     count = min(_MAPS, len(maps))
     maps, output = maps.read(np.arange(count)), output[:count]
     samples = np.where(maps.arrays()["sampled"], readings(maps), np.nan)

@@ -1,4 +1,4 @@
-"""RadioUNet's scores (Levie, Yapar, Kutyniok and Caire, arXiv:1911.09002): over all pixels, on its own 0..1 scale."""
+"""RadioUNet's scores (Levie, Yapar, Kutyniok and Caire, 2021): over all pixels, on its own 0..1 scale."""
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -19,7 +19,7 @@ def to_scale(db: Float[np.ndarray, "*cells"]) -> Float[np.ndarray, "*cells"]:
 def measure(
     db: Float[np.ndarray, "maps height width"], hidden: Bool[np.ndarray, "maps height width"], truth: Maps
 ) -> dict[str, Float[np.ndarray, "maps"]]:
-    """Sums for each map. A prediction counts as no signal where it is `hidden`, and so does a wall's unknown level."""
+    """Sums for each map. A prediction is 0 where it is `hidden`, and so is the truth where it is unknown at a wall."""
     walls = ndimage.binary_dilation(truth.building, np.ones((1, 3, 3), bool))
     if (np.isnan(truth.db) & ~walls).any() or min(truth.shape) < _WINDOW:
         raise InputError(f"RadioUNet's scores need a level in all open ground, and maps of {_WINDOW} cells a side")
@@ -38,10 +38,10 @@ def measure(
 
 
 def ssim(first: Float[np.ndarray, "height width"], second: Float[np.ndarray, "height width"]) -> float:
-    """The structural similarity (Wang and others, 2004) with scikit-image's defaults, for a data range of 1."""
+    """The structural similarity (Wang et al., 2004) with scikit-image's defaults, for a data range of 1."""
     x, y, edge = first.astype(float), second.astype(float), _WINDOW // 2
     means = ndimage.uniform_filter([x, y, x * x + y * y, x * y], (1, _WINDOW, _WINDOW))[:, edge:-edge, edge:-edge]
     product, squares, unbiased = means[0] * means[1], means[0] ** 2 + means[1] ** 2, _WINDOW**2 / (_WINDOW**2 - 1)
-    brightness = (2 * product + 0.01**2) / (squares + 0.01**2)
+    luminance = (2 * product + 0.01**2) / (squares + 0.01**2)
     structure = (2 * unbiased * (means[3] - product) + 0.03**2) / (unbiased * (means[2] - squares) + 0.03**2)
-    return float(np.mean(brightness * structure))
+    return float(np.mean(luminance * structure))

@@ -1,4 +1,4 @@
-"""The one definition of each score, for validation and evaluation alike. Errors are pooled over all counted cells."""
+"""The scores of both validation and evaluation. Errors are pooled over all counted cells."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from rme_jax.data.maps import Maps
 from rme_jax.units import Z90, Output, Scale
 
 _COUNT_GROUPS = 4
-_QUOTIENTS = {  # the two sums that each score divides
+_QUOTIENTS = {  # each score's numerator and denominator
     "rmse_db": ("squared", "cells"),
     "mae_db": ("absolute", "cells"),
     "nmse": ("squared", "energy"),
@@ -70,7 +70,7 @@ def join(parts: list[Sums]) -> Sums:
 
 
 def ratios(total: Mapping[str, Any]) -> dict[str, Any]:
-    """The scores that these sums allow, for any shape of them.
+    """Each score whose sums are present. The sums may be scalars or arrays.
 
     `nmse` is on the published models' 0..1 scale, whose zero is -147 dB, and so about half of `radiounet_nmse`.
     """

@@ -39,14 +39,17 @@ def saved_steps(folder: Path) -> list[Path]:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """In the present format."""
+    """A checkpoint's JSON record, migrated to the present format."""
     with _reading(path), about(path):
         record: Any = ocp.checkpointables_metadata(path).custom_metadata
         return upgraded(record)
 
 
 def mend_score(path: Path, record: dict[str, Any]) -> None:
-    """Orbax ranks checkpoints by its own copy of the score. It stops at a damaged one, and drops the best without."""
+    """Restore Orbax's copy of the validation score from the record.
+
+    Orbax ranks checkpoints by that copy: it fails on a damaged one, and deletes the best checkpoint if it is missing.
+    """
     copy = path / "metrics" / "metrics"
     with contextlib.suppress(OSError, ValueError):
         if json.loads(copy.read_bytes()) == {SCORE: record.get(SCORE)}:
@@ -145,5 +148,5 @@ def _reading(path: Path) -> Iterator[None]:
             yield
     except (InputError, PermissionError):
         raise
-    except Exception as error:  # the kind depends on which of its files is hurt
+    except Exception as error:  # the kind depends on which of its files is damaged
         raise DamagedError(f"checkpoint {path} is damaged ({_cause(error)})") from error

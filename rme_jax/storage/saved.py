@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 def load_trained(model: StrPath, adapters: tuple[Path, ...] = ()) -> TrainedModel:
-    """`adapters` are those whose base this is."""
+    """A model with any adapter merged in. `adapters` are those being resolved, so that a cycle of bases ends."""
     if name := shipped.shipped_name(model):
         return dataclasses.replace(load_weights(shipped.FOLDER / f"{name}.npz", check=False), builds_on=name)
     path = Path(model).expanduser().absolute()
@@ -32,7 +32,7 @@ def load_trained(model: StrPath, adapters: tuple[Path, ...] = ()) -> TrainedMode
 
 
 def run_of(folder: Path) -> Path:
-    """The run that `folder` is a checkpoint of, or else `folder`. Users also keep whole runs in a `checkpoints`."""
+    """The run that `folder` is a checkpoint of, or else `folder`. A run may itself lie in a `checkpoints/`."""
     is_checkpoint = folder.parent.name == CHECKPOINTS and not (folder / CHECKPOINTS).is_dir()
     return folder.parent.parent if is_checkpoint else folder
 

@@ -16,7 +16,7 @@ from rme_jax.nets.model import ModelSpec
 from rme_jax.storage.migrations import format_version, upgraded
 
 _RECORD = "record.json"
-_FULL_PRECISION_SIZE = 256  # smaller arrays (biases, norms, physical constants) matter much and weigh nothing
+_FULL_PRECISION_SIZE = 256  # smaller arrays (biases, norms, physical constants) are sensitive and take no room
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +24,12 @@ class TrainedModel:
     """All that is needed to predict or to fine-tune."""
 
     spec: ModelSpec
-    variables: dict[str, Any]  # "params" and "batch_stats"; an adapter has "lora" for the first
+    variables: dict[str, Any]  # "params" and "batch_stats"; an adapter has "lora" in place of "params"
     config: dict[str, Any]  # that it was trained with
     step: int = 0
     builds_on: str = ""  # the versioned name of the shipped weights that it began as
     data: dict[str, str] = dataclasses.field(default_factory=dict)  # fingerprints of its training and validation maps
-    trained_on: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # by which to know those of each run
+    trained_on: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # see evaluation/leaks.py
     base: dict[str, str] = dataclasses.field(default_factory=dict)  # of an adapter: the model, and its weights' digest
 
     def record(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def save_weights(path: StrPath, model: TrainedModel, float16: bool = False) -> N
 
 
 def load_weights(path: Path, check: bool = True) -> TrainedModel:
-    """Read a weights file. `check` sees that the arrays are those that it lists, or else that its model needs."""
+    """Read a weights file. `check` compares its arrays with the shapes in its record or, in format 1, its model."""
     with open_npz(path, "a weights file") as file:
         if _RECORD not in file:
             raise InputError("it is not a weights file, which `rme export` writes")

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from rme_jax.data.checks import check_room, checked_maps, checked_readings
+from rme_jax.data.checks import checked_maps, checked_readings
+from rme_jax.data.sampling import Sampling
 from rme_jax.errors import InputError
 
 
@@ -77,9 +78,9 @@ def test_cities_come_from_masks_or_names(arrays):
 
 
 def test_more_samples_than_free_cells(arrays):
-    check_room(checked_maps(**arrays), 39)
+    Sampling(39, 39).check(checked_maps(**arrays | {"sampled": None}), np.arange(3))
     with pytest.raises(InputError, match="map 2: 40 samples were asked for, but it has only 39"):
-        check_room(checked_maps(**arrays), 40)
+        Sampling(39, 40).check(checked_maps(**arrays | {"sampled": None}), np.arange(3))
 
 
 def test_a_finer_mask_gives_the_cells_by_majority_and_a_sample_frees_a_cell_that_is_partly_free():

@@ -31,13 +31,13 @@ _MAX_FILE_BYTES = 2**22  # an uncompressed colour image is a sixteenth of this
 
 
 def split_of_cities() -> dict[int, str]:
-    """RadioUNet's split of cities 1 to 700 (Levie, Yapar, Kutyniok and Caire). All others are `unassigned`."""
+    """RadioUNet's split of cities 1 to 700 (Levie, Yapar, Kutyniok and Caire, 2021). Others are `unassigned`."""
     cities = np.random.RandomState(42).permutation(700) + 1
     return dict(zip(cities.tolist(), ["train"] * 501 + ["validation"] * 100 + ["test"] * 99, strict=True))
 
 
 class File(NamedTuple):
-    """Undecoded content, with the name by which a message calls it."""
+    """Undecoded content, with its name for error messages."""
 
     name: str
     content: bytes
@@ -56,7 +56,6 @@ class CityFiles(NamedTuple):
 class Archive:
     """One simulation of a whole or partial copy."""
 
-    simulation: str
     cities: dict[int, dict[int, str]]  # the names of the gain files, by city and transmitter
     without_buildings: list[int]  # cities that are left out
     without_antennas: list[int]  # cities whose transmitters are unknown
@@ -159,7 +158,7 @@ def _list(path: Path, names: set[str], simulation: str, open_file: Callable) -> 
     if not usable:
         raise InputError(f"{path} has gain maps, but no png/buildings_complete/<city>.png for any of them")
     without_antennas = [city for city in usable if _antennas_name(root, city) not in names]
-    return Archive(chosen[0]["simulation"], usable, sorted(cities.keys() - usable), without_antennas, root, read)
+    return Archive(usable, sorted(cities.keys() - usable), without_antennas, root, read)
 
 
 def _grey(file: File) -> UInt8[np.ndarray, "rows columns"]:
