@@ -171,8 +171,8 @@ def predict_survey(
     result = SurveyResult(layers, answers, skipped, name, changes, listed)
     if out is not None or at is None:
         if progress:
-            heard = np.isfinite(readings.db).sum()
-            progress(f"mapping {sum(len(each.sites) for each in layers):,} sites from {heard:,} readings")
+            heard, count = np.isfinite(readings.db).sum(), sum(len(each.sites) for each in layers)
+            progress(f"mapping {count:,} site{'s' * (count > 1)} from {heard:,} readings")
         summary = result.summary
         if out is not None:
             from rme_jax.survey.report.output import write_results

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from rme_jax.errors import InputError
 from rme_jax.survey.read import silence
@@ -146,6 +146,8 @@ def with_layers(frame: pd.DataFrame, source: str) -> tuple[pd.DataFrame, list[La
             f"and the limit is {MAX_LAYERS}: choose some with --where"
         )
 
+    _refuse_dead(frame, heard, source)
+
     layer, layers = np.full(len(frame), -1), []
     layer[heard] = np.argsort(order)[kind]
     parts, phone = [frame.assign(layer=layer)], numbered(frame.source.to_numpy(), codes_of(frame, "device"))
@@ -176,3 +178,20 @@ def with_layers(frame: pd.DataFrame, source: str) -> tuple[pd.DataFrame, list[La
             own[role] = next(iter(frame[role][layer == index].mode()), "")
         layers.append(Layer(", ".join(words) or "other" * (len(labels) > 1), own.pop("measure"), own))
     return pd.concat(parts, ignore_index=True), layers
+
+
+def _refuse_dead(frame: pd.DataFrame, heard: Bool[np.ndarray, "entries"], source: str) -> None:
+    """A floor or an operator with no service anywhere has no level to map, and must not vanish from a sign-off."""
+    roles = [role for role in ("operator", *["building", "floor"] * ("floor" in frame)) if role in frame]
+    live = frame.loc[heard, roles].drop_duplicates().astype(object).fillna("").to_numpy()
+    said = frame.loc[frame.silence == silence.SAID, [*roles, "x", "y"]].drop_duplicates()
+    for labels, places in said[roles].astype(object).fillna("").value_counts().items():
+        wanted = [fold(label) or None for label in labels]
+        if places >= 3 and not any(
+            all(agrees(a, b) or not a for a, b in zip(row, wanted, strict=True)) for row in live
+        ):
+            name = ", ".join(f"{role} {label}" for role, label in zip(roles, labels, strict=True) if label)
+            raise InputError(
+                f"{source}: {name} had no service at all of its {places:,} places, so it fails and has no level to "
+                "map: choose the rest with --where"
+            )

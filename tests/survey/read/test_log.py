@@ -356,3 +356,13 @@ def test_files_that_disagree_are_a_question_and_one_may_lack_what_is_wanted(town
         read(first, second)
     assert [layer.name for layer in read(first, second, network="file").layers] == ["a.csv", "b.csv"]
     assert read(first, second, where=("file=b.csv",)).dropped == {"left out by --where": 60}
+
+
+@pytest.mark.parametrize("role", ["floor", "operator"])
+def test_a_floor_or_an_operator_with_no_service_anywhere_is_named(town, save, role):
+    live, dead = town.rows.assign(**{role: "A1"}), town.rows.assign(rsrp="No service", **{role: "B1"})
+    path = save(pd.concat([live, dead]))
+    with pytest.raises(InputError, match=f"{role} B1 had no service at all of its 60 places"):
+        read(path)
+    assert np.isfinite(read(path, where=(f"{role}=A1",)).db).all()
+    assert np.isnan(read(save(pd.concat([live[:30], dead[30:].assign(**{role: "a1"})]))).db).sum() == 30
