@@ -52,8 +52,12 @@ def _open(config: ConfigDict, path: str, split: str) -> MapSource:
 
 
 def _open_more(config: ConfigDict, path: str, held_out: Maps) -> MapSource:
+    """Without the held-out cities. Each file numbers its own, so they are also recognised by their buildings."""
     source = _open(config, path, "train")
-    kept = np.flatnonzero(~np.isin(source.city, held_out.city))
+    masks = {mask.tobytes() for mask in held_out.building if mask.any() and source.shape == held_out.shape}
+    firsts = np.unique(source.city, return_index=True)[1] if masks else np.zeros(0, int)
+    same = [source.city[at] for at in firsts if source.read(np.array([at])).building.tobytes() in masks]
+    kept = np.flatnonzero(~np.isin(source.city, [*held_out.city, *same]))
     if not len(kept):
         raise InputError(f"{path} holds only cities that are held out for validation: give its maps other numbers")
     return source if len(kept) == len(source) else subset(source, kept)

@@ -34,3 +34,10 @@ def test_a_model_cannot_claim_buildings_that_it_never_saw(tiny_config, make_maps
     save_maps(tmp_path / "maps.npz", dataclasses.replace(maps, db=np.where(maps.building, np.nan, maps.db)))
     with pytest.raises(InputError, match="no levels inside buildings"):
         open_datasets(tiny_config({"data.path": tmp_path / "maps.npz", "loss.free_space_only": False}))
+
+
+def test_further_maps_lose_the_held_out_cities_however_they_are_numbered(tiny_config, make_maps, tmp_path):
+    maps = make_maps()
+    save_maps(path := tmp_path / "again.npz", dataclasses.replace(maps, city=100 - maps.city))
+    data = open_datasets(tiny_config({"data.more": str(path)}))
+    np.testing.assert_array_equal(data.more[0].db, data.train.db)
