@@ -20,6 +20,11 @@ def cache_dir() -> Path:
     return Path(os.environ.get("RME_CACHE") or default).expanduser().absolute()
 
 
+def compiled_dir() -> Path:
+    """Where the cache has compiled code and the traces that lead to it."""
+    return cache_dir() / "compiled"
+
+
 @contextlib.contextmanager
 def atomic_write(path: StrPath) -> Iterator[Path]:
     """Yield a draft path at which to create a file or a folder, and rename it to `path` if the block succeeds.

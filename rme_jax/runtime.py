@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from rme_jax.files import cache_dir, trim
+from rme_jax.files import compiled_dir, trim
 from rme_jax.ops.memory import keep_freed_memory
 from rme_jax.ops.threads import core_count
 
@@ -26,7 +26,7 @@ def keep_compiled_code() -> None:
 
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
-    folder = cache_dir() / "compiled"
+    folder = compiled_dir()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

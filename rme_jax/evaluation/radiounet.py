@@ -1,8 +1,8 @@
 """RadioUNet's scores (Levie, Yapar, Kutyniok and Caire, 2021): over all pixels, on its own 0..1 scale."""
 
 import numpy as np
+import scipy  # its modules load on first use
 from jaxtyping import Bool, Float
-from scipy import ndimage
 
 from rme_jax.data.maps import Maps
 from rme_jax.errors import InputError
@@ -20,7 +20,7 @@ def measure(
     db: Float[np.ndarray, "maps height width"], hidden: Bool[np.ndarray, "maps height width"], truth: Maps
 ) -> dict[str, Float[np.ndarray, "maps"]]:
     """Sums for each map. A prediction is 0 where it is `hidden`, and so is the truth where it is unknown at a wall."""
-    walls = ndimage.binary_dilation(truth.building, np.ones((1, 3, 3), bool))
+    walls = scipy.ndimage.binary_dilation(truth.building, np.ones((1, 3, 3), bool))
     if (np.isnan(truth.db) & ~walls).any() or min(truth.shape) < _WINDOW:
         raise InputError(f"RadioUNet's scores need a level in all open ground, and maps of {_WINDOW} cells a side")
     if np.nanmax(truth.db) > Scale.db_max + 10:
@@ -40,7 +40,7 @@ def measure(
 def ssim(first: Float[np.ndarray, "height width"], second: Float[np.ndarray, "height width"]) -> float:
     """The structural similarity (Wang et al., 2004) with scikit-image's defaults, for a data range of 1."""
     x, y, edge = first.astype(float), second.astype(float), _WINDOW // 2
-    means = ndimage.uniform_filter([x, y, x * x + y * y, x * y], (1, _WINDOW, _WINDOW))[:, edge:-edge, edge:-edge]
+    means = scipy.ndimage.uniform_filter([x, y, x * x + y * y, x * y], (1, _WINDOW, _WINDOW))[:, edge:-edge, edge:-edge]
     product, squares, unbiased = means[0] * means[1], means[0] ** 2 + means[1] ** 2, _WINDOW**2 / (_WINDOW**2 - 1)
     luminance = (2 * product + 0.01**2) / (squares + 0.01**2)
     structure = (2 * unbiased * (means[3] - product) + 0.03**2) / (unbiased * (means[2] - squares) + 0.03**2)

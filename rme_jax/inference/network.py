@@ -23,6 +23,7 @@ from rme_jax.nets.stages import Estimate, Prediction
 from rme_jax.ops import backend
 from rme_jax.ops.padding import skip_padded_maps
 from rme_jax.ops.threads import core_count, map_on_threads
+from rme_jax.ops.traces import call_kept
 from rme_jax.propagation.path_loss import REFERENCE_MHZ
 from rme_jax.propagation.sources import MOST_FOUND
 from rme_jax.scene import Observation
@@ -37,7 +38,14 @@ _ACCELERATOR_CELLS = 2**20  # in one call
 @functools.partial(jax.jit, static_argnames=("spec", "stage"))
 def _run_stage(spec: ModelSpec, stage: str, variables: Any, inputs: Any, count: Any) -> Any:
     """One stage on the first `count` maps of `inputs`; the rest are padding."""
-    return skip_padded_maps(functools.partial(spec.build().apply, variables, train=False, method=stage), inputs, count)
+
+    def run(variables: Any, inputs: Any, count: Any) -> dict[str, Any]:
+        apply = functools.partial(spec.build().apply, variables, train=False, method=stage)
+        return skip_padded_maps(apply, inputs, count)._asdict()
+
+    ours = all(each.kind.__module__.startswith("rme_jax.") for each in (spec.stage1, spec.stage2))
+    arguments, record = (variables, inputs, count), Estimate if stage == "estimate" else Prediction
+    return record(**call_kept(run, f"{stage} {spec.record()}", *arguments) if ours else run(*arguments))
 
 
 class Network:
