@@ -31,8 +31,9 @@ def call_kept(function: Callable[..., dict[str, Any]], name: str, *arguments: An
     path = compiled_dir() / f"trace-{hashlib.sha256(key.encode()).hexdigest()}"
     with contextlib.suppress(Exception):  # not there yet, or damaged
         return jax.export.deserialize(bytearray(path.read_bytes())).call(*leaves)
+    flat = jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
     try:
-        trace = jax.export.export(jax.jit(lambda *leaves: function(*tree.unflatten(leaves))))(*types).serialize()
+        trace = jax.export.export(flat)(*types).serialize()
     except NotImplementedError:  # it calls back into Python
         return function(*arguments)
     with contextlib.suppress(OSError), atomic_write(path) as draft:

@@ -165,7 +165,8 @@ def _own_var(at: _Cells, regime: Regime) -> Array:
 def _kernel(cells: _Cells, samples: _Cells, prior: Prior, regime: Regime) -> Float[Array, "here there"]:
     """Three kernels: one in distance, bearing and excess loss, one on the ground, and the ensemble's covariance.
 
-    A few members agree by chance between far cells, so that covariance is tapered, as in an ensemble Kalman filter.
+    Shadowing decorrelates exponentially with distance (Gudmundson, 1991). A few members agree by chance between far
+    cells, so their covariance is tapered, as in an ensemble Kalman filter (Houtekamer and Mitchell, 2001).
     """
     here, there = cells.geometry, samples.geometry
 

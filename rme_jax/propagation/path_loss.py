@@ -1,4 +1,8 @@
-"""Path loss: the only place where geometry becomes dB."""
+"""Path loss: the only place where geometry becomes dB.
+
+It follows the dominant path model (Wölfle, Wahl, Wildbolz and Wertz, 2004): the log-distance law along the one best
+path, plus a loss for each change of direction. The shape of that loss, and the NLOS term, are our own fit.
+"""
 
 from typing import NamedTuple
 
@@ -58,20 +62,23 @@ DOMINANT_PATH = Physics(
 
 
 def first_metre_db(frequency_mhz: Number) -> Array:
-    """The free-space loss over 1 m."""
+    """The free-space loss over 1 m (ITU-R P.525)."""
     return FIRST_METRE_DB + 20 * jnp.log10(frequency_mhz / REFERENCE_MHZ)
 
 
 def diffraction_factor(frequency_mhz: Number) -> Number:
-    """For `with_diffraction`. Deep behind a knife edge the loss grows by 10 dB a decade of frequency.
+    """For `with_diffraction`. Deep behind a knife edge the loss grows by 10 dB a decade of frequency (ITU-R P.526).
 
-    For the 20 dB of a street corner that is about this power of the frequency.
+    A street corner costs about 20 dB, so a decade multiplies its loss by about 1.5, or 10 ** 0.2.
     """
     return (frequency_mhz / REFERENCE_MHZ) ** 0.2
 
 
 def diffraction_db(turn: Float[Array, "*shape"], physics: Physics) -> Float[Array, "*shape"]:
-    """Diffraction loss at a corner. A turn is the chord between the unit directions before and after: about radians."""
+    """Diffraction loss at a corner, an empirical fit.
+
+    A turn is the chord between the unit directions before and after the corner, which is about the angle in radians.
+    """
     turn = jnp.minimum(turn, physics.widest_turn)
     return turn * (
         physics.edge_db / (turn + physics.edge_turn)

@@ -75,7 +75,10 @@ def cast(
 def over_roofs(
     ray: Ray, distance_m: Float[Array, "*rays"], mast_m: Number, physics: Physics
 ) -> tuple[Float[Array, "*rays"], Float[Array, "*rays"]]:
-    """Length and summed turn loss of a string pulled tight over the first and the last roof."""
+    """Length and summed turn loss of a string pulled tight over the first and the last roof.
+
+    The two steepest slopes stand for all obstacles, as in Bullington's method (ITU-R P.526).
+    """
     direct_m = jnp.maximum(jnp.hypot(distance_m, mast_m), 1e-3)
     under_db = physics.blocked_db * ray.blocked * distance_m + physics.crossing_db * ray.crossings
     length_m, bends_db = direct_m, jnp.where(ray.descent > 0, physics.roof_db + under_db, 0.0)

@@ -140,7 +140,10 @@ def simulate_city(
 def _ripples(
     key: Array, shape: tuple[int, ...], length: Number, waves: int, smoothness: Number = 0.5
 ) -> Float[Array, "height width"]:
-    """A Matern field of unit variance, as a sum of plane waves. By default its correlation is exponential."""
+    """A Matern field of unit variance, as a sum of plane waves. By default its correlation is exponential.
+
+    That is the correlation of shadowing (Gudmundson, 1991).
+    """
     size, bearing, phase = jax.random.uniform(key, (3, waves, 1), minval=1e-3)
     frequency, bearing = jnp.sqrt(2 * smoothness * (size ** (-1 / smoothness) - 1)) / length, 2 * jnp.pi * bearing
     rows = jnp.exp(1j * (frequency * jnp.cos(bearing) * jnp.arange(shape[0]) + 2 * jnp.pi * phase))
@@ -214,7 +217,10 @@ def _gain(
 
 
 def _sector_db(chance: _Chance, offset_m: Float[Array, "2 height width"], mast_m: Array) -> Array:
-    """How far below its peak a sector antenna is: parabolic in bearing and in elevation, down to a floor."""
+    """How far below its peak a sector antenna is: parabolic in bearing and in elevation, down to a floor.
+
+    The form is that of 3GPP TR 38.901, table 7.3-1, with random beamwidths, tilt and floors.
+    """
     distance_m, facing = jnp.hypot(*offset_m) + 1e-3, chance(0, 2 * jnp.pi)
     cosine = (offset_m[0] * jnp.cos(facing) + offset_m[1] * jnp.sin(facing)) / distance_m
     bearing_db = 24 * (1 - cosine) / chance(1.0, 2.2) ** 2
