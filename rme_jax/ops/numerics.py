@@ -1,10 +1,14 @@
 """Small pieces of arithmetic that XLA would run slowly or inexactly as they are usually written."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
+
+from rme_jax.ops import backend
 
 _BLOCK = 16
 
@@ -46,3 +50,18 @@ def root(squared: Array) -> Array:
 
 
 root.defjvps(lambda tangent, length, _: tangent * jnp.where(length > 0, 0.5 / length, 0.0))
+
+
+def unravel(vector: Float[Array, "size"], like: Any) -> Any:
+    """The inverse of `ravel_pytree(like)`, for leaves of one dtype.
+
+    XLA would compile a CPU kernel for each leaf's offset, which is a third of a train step's kernels. So the offsets
+    come out of a branch that is always taken, where it cannot see them, and leaves of one shape share a kernel.
+    """
+    leaves, tree = jax.tree.flatten(like)
+    offsets: Any = list(np.cumsum([0, *(leaf.size for leaf in leaves)], dtype=np.uint32)[:-1])
+    if backend.on_cpu() and leaves:
+        always = ~(vector[0] > vector[0] + 1)
+        vector, offsets = jax.lax.cond(always, lambda: (vector, offsets), lambda: (-vector, [0 * at for at in offsets]))
+    parts = zip(offsets, leaves, strict=True)
+    return jax.tree.unflatten(tree, [jax.lax.dynamic_slice(vector, [at], [x.size]).reshape(x.shape) for at, x in parts])

@@ -18,6 +18,7 @@ from rme_jax.data.drawing import Drawing
 from rme_jax.nets.layers import BatchNorm
 from rme_jax.nets.model import ModelSpec
 from rme_jax.nets.stages import AHEAD, Prediction
+from rme_jax.ops.numerics import unravel
 from rme_jax.scene import BATCH_AXIS, Batch, Observation
 from rme_jax.training.losses import Loss
 from rme_jax.training.optimizer import make_optimizer
@@ -57,20 +58,20 @@ def make_update(
 
         gradient, (terms, batch_stats) = jax.grad(share_of_loss, has_aux=True)(state.trained)
         # A layer that sees only its own device would otherwise leave each with other statistics.
-        moved, as_statistics = ravel_pytree(jax.tree.map(jnp.subtract, batch_stats, state.batch_stats))
+        vector, statistics = ravel_pytree(state.trained)[0], ravel_pytree(state.batch_stats)[0]
+        moved = ravel_pytree(batch_stats)[0] - statistics
         gradient, terms, moved = jax.lax.psum((ravel_pytree(gradient)[0], terms, moved), BATCH_AXIS)
-        batch_stats = jax.tree.map(jnp.add, state.batch_stats, as_statistics(moved / jax.lax.axis_size(BATCH_AXIS)))
-        vector, unravel = ravel_pytree(state.trained)
         updates, opt_state = optimizer.update(gradient, state.opt_state, vector)
         rate, norm = jnp.asarray(schedule(state.step)), jnp.linalg.norm(gradient)
 
         sound = (maps > 0) & jnp.isfinite(terms["loss"] + norm)
-        vector, batch_stats, opt_state = jax.tree.map(
+        vector, statistics, opt_state = jax.tree.map(
             lambda new, old: jnp.where(sound, new, old),
-            (vector + rate * updates, batch_stats, opt_state),
-            (vector, state.batch_stats, state.opt_state),
+            (vector + rate * updates, statistics + moved / jax.lax.axis_size(BATCH_AXIS), opt_state),
+            (vector, statistics, state.opt_state),
         )
-        state = state._replace(trained=unravel(vector), batch_stats=batch_stats, opt_state=opt_state)
+        trained, batch_stats = unravel(vector, state.trained), unravel(statistics, state.batch_stats)
+        state = state._replace(trained=trained, batch_stats=batch_stats, opt_state=opt_state)
         return state, {**terms, "grad_norm": norm, "learning_rate": rate}
 
     return update
