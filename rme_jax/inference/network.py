@@ -53,7 +53,7 @@ class Network:
 
     def __init__(self, spec: ModelSpec, variables: dict[str, Any], refine: bool = True) -> None:
         self._on_cpu = backend.on_cpu()
-        self.spec = dataclasses.replace(spec, dtype="float32") if self._on_cpu else spec  # a CPU emulates bfloat16
+        self.spec = dataclasses.replace(spec, dtype="float32") if self._on_cpu else spec  # as fast, and more exact
         self._scale, self._refines = spec.scale, refine
         self.reads = spec.reads
         # Threads share one CPU device, and so one compilation. Accelerators take turns.

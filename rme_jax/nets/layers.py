@@ -23,8 +23,8 @@ class Conv(nn.Module):
         init = nn.initializers.zeros if self.zero_init else fan_in_uniform(self.size**2 * x.shape[-1])
         kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.features))
         bias = self.param("bias", init, (self.features,))
-        x, kernel, bias = (array.astype(self.dtype) for array in (x, kernel, bias))
-        return convolve(x, kernel) + bias
+        x = convolve(x, kernel, self.dtype)
+        return x + bias.astype(x.dtype)
 
 
 class BatchNorm(nn.Module):

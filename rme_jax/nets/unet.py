@@ -14,6 +14,7 @@ from rme_jax.nets.cbam import CBAM, SpatialGate
 from rme_jax.nets.layers import BatchNorm, Conv, double, halve
 from rme_jax.nets.registry import STAGE2, require, require_choice, require_sizes, stored
 from rme_jax.nets.stages import PUBLISHED_CHANNELS, Estimate, Prediction, Stage1Traits, Stage2Traits
+from rme_jax.ops.backend import activation_dtype
 from rme_jax.ops.cbam import pool_channels
 
 BLOCKS_PER_LEVEL = 3
@@ -96,7 +97,7 @@ class UNet(nn.Module):
                 f"the mixer bottleneck takes only the {self.map_shape[0]}x{self.map_shape[1]} maps it was "
                 f"built for, not {shape[0]}x{shape[1]}; the conv and transformer bottlenecks take any size"
             )
-        x = self._trunk(estimate.channels.astype(self.dtype), valid, train)
+        x = self._trunk(estimate.channels.astype(activation_dtype(self.dtype)), valid, train)
 
         # The heads compute in float32: bfloat16 would round a map to steps of 0.4 dB.
         std = moran = None

@@ -5,11 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 
 def on_cpu() -> bool:
     """A CPU wants work in pieces that stay in its cache; an accelerator wants the whole batch at once."""
     return jax.default_backend() == "cpu"
+
+
+def activation_dtype(dtype: DTypeLike) -> DTypeLike:
+    """What convolutional layers hand on. A CPU would widen bfloat16 for each operation, and so lose time."""
+    return "float32" if on_cpu() else dtype
 
 
 def has_fused_attention() -> bool:

@@ -19,10 +19,8 @@ def pool_channels(x: Float[Array, "batch height width channels"]) -> Float[Array
     return jnp.stack([x.max(-1), x.mean(-1)], axis=-1)
 
 
-def cpu_cbam(cbam: Any, x: Array) -> Array | None:
+def cpu_cbam(cbam: Any, x: Array) -> Array:
     """`CBAM` with a backward pass that keeps only `x` and reads it half as often as the derived one."""
-    if x.dtype != jnp.float32:
-        return None
     gates = tuple(gate.clone(parent=None) for gate in (cbam.channel_gate, cbam.spatial_gate))
     return _gated(gates, cbam.variables["params"], x)
 

@@ -1,8 +1,11 @@
 """Zero-padded convolution, with the two cases that XLA runs badly recast as ones that it runs well."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from rme_jax.ops import backend
@@ -17,36 +20,48 @@ def plain_conv(
     return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-@jax.custom_vjp
-def cpu_conv(x: Array, kernel: Array) -> Array:
-    """`plain_conv` whose kernel gradient is summed map by map, which spares XLA two transposes of the whole batch."""
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def cpu_conv(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
+    """`plain_conv` in float32, whose gradients are products in `dtype`.
+
+    The kernel's is summed map by map, which spares XLA two transposes of the whole batch. XLA has a bfloat16 matrix
+    product and no such convolution. Shifting the operands for it costs what it saves, unless both gradients share them.
+    """
     return plain_conv(x, kernel)
 
 
-def _cpu_conv_backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+def _cpu_conv_backward(dtype: DTypeLike, saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     x, kernel = saved
     rows, columns, inputs, outputs = kernel.shape
     _, height, width, _ = x.shape
+    flipped, narrow = kernel[::-1, ::-1].mT.astype(dtype), jnp.dtype(dtype) != x.dtype
+    product = functools.partial(jnp.dot, preferred_element_type=x.dtype)
 
-    def add_map(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_map(total: Array, pair: tuple[Array, Array]) -> tuple[Array, Array | None]:
         # The input shifted by each row of the kernel, against the gradient shifted by each column.
         planes = pair[0].transpose(2, 0, 1)
         planes = jnp.pad(planes, ((0, 0), (rows // 2, rows // 2), (0, 0))).reshape(inputs, -1)
         left = jnp.concatenate([planes[:, row * width : (row + height) * width] for row in range(rows)])
         padded = jnp.pad(pair[1], ((0, 0), (columns // 2, columns // 2), (0, 0)))
-        right = jnp.concatenate([padded[:, column : column + width] for column in reversed(range(columns))], axis=-1)
-        return total + left @ right.reshape(height * width, -1), None
+        right = jnp.concatenate([padded[:, column : column + width] for column in range(columns)], axis=-1)
+        right = right.reshape(height * width, -1).astype(dtype)
+        total += product(left.astype(dtype), right)
+        if not narrow:
+            return total, None
+        parts = (product(right, row.reshape(-1, inputs)).reshape(height, width, inputs) for row in flipped)
+        parts = (jnp.pad(part, ((rows // 2, rows // 2), (0, 0), (0, 0))) for part in parts)
+        return total, functools.reduce(jnp.add, (part[row : row + height] for row, part in enumerate(parts)))
 
-    total, _ = jax.lax.scan(add_map, jnp.zeros((rows * inputs, columns * outputs)), (x, gradient))
-    total = total.reshape(rows, inputs, columns, outputs).swapaxes(1, 2)
-    return plain_conv(gradient, kernel[::-1, ::-1].mT), total.astype(kernel.dtype)
+    total, d_x = jax.lax.scan(add_map, jnp.zeros((rows * inputs, columns * outputs)), (x, gradient))
+    d_kernel = total.reshape(rows, inputs, columns, outputs).swapaxes(1, 2)[:, ::-1]
+    return plain_conv(gradient, flipped) if d_x is None else d_x, d_kernel
 
 
-cpu_conv.defvjp(lambda x, kernel: (plain_conv(x, kernel), (x, kernel)), _cpu_conv_backward)
+cpu_conv.defvjp(lambda x, kernel, _: (plain_conv(x, kernel), (x, kernel)), _cpu_conv_backward)
 
 
-def _wide_conv(x: Array, kernel: Array) -> Array:
-    return cpu_conv(x, kernel) if backend.on_cpu() else plain_conv(x, kernel)
+def _wide_conv(x: Array, kernel: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    return cpu_conv(x, kernel, dtype) if backend.on_cpu() else plain_conv(x, kernel)
 
 
 def folded_conv(
@@ -67,7 +82,8 @@ def folded_conv(
 
 
 def convolve(
-    x: Float[Array, "batch height width inputs"], kernel: Float[Array, "size size inputs outputs"]
+    x: Float[Array, "batch height width inputs"], kernel: Float[Array, "size size inputs outputs"], dtype: DTypeLike
 ) -> Float[Array, "batch height width outputs"]:
-    """`plain_conv` in its fastest form."""
-    return (folded_conv if max(kernel.shape[2:]) <= 4 else _wide_conv)(x, kernel)
+    """`plain_conv` in `dtype`, in its fastest form."""
+    x, kernel = (array.astype(backend.activation_dtype(dtype)) for array in (x, kernel))
+    return folded_conv(x, kernel) if max(kernel.shape[2:]) <= 4 else _wide_conv(x, kernel, dtype)

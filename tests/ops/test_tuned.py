@@ -9,7 +9,7 @@ from rme_jax.nets import mae
 from rme_jax.nets.cbam import CBAM
 from rme_jax.nets.decoder import Decoder
 from rme_jax.ops import attention, backend, padding
-from rme_jax.ops.convolution import cpu_conv, folded_conv, plain_conv
+from rme_jax.ops.convolution import convolve, plain_conv
 from rme_jax.scene import Observation, Samples
 
 
@@ -35,13 +35,22 @@ def assert_same(tuned, plain):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 + 1e-4 * np.abs(theirs).max())
 
 
-@pytest.mark.parametrize(
-    ("conv", "width", "kernel"),
-    [(cpu_conv, 9, (3, 3, 5, 6)), (folded_conv, 37, (7, 7, 2, 1)), (folded_conv, 2, (3, 3, 3, 3))],
-)
-def test_convolutions(conv, width, kernel):
+@pytest.mark.parametrize(("width", "kernel"), [(9, (3, 3, 5, 6)), (37, (7, 7, 2, 1)), (2, (3, 3, 3, 3))])
+def test_convolutions(width, kernel):
     inputs = random(2, 5, width, kernel[2]), random(*kernel)
-    assert_same(value_and_gradients(conv, *inputs), value_and_gradients(plain_conv, *inputs))
+    tuned = value_and_gradients(lambda *inputs: convolve(*inputs, "float32"), *inputs)
+    assert_same(tuned, value_and_gradients(plain_conv, *inputs))
+
+
+@pytest.mark.parametrize("size", [1, 3, 5])
+def test_convolutions_in_bfloat16(size):
+    inputs = random(2, 4, 9, 5), random(size, size, 5, 6)
+    tuned = value_and_gradients(lambda *inputs: convolve(*inputs, "bfloat16"), *inputs)
+    errors = [
+        np.abs(a - b).max() / np.abs(b).max()
+        for a, b in zip(tuned, value_and_gradients(plain_conv, *inputs), strict=True)
+    ]
+    assert 1e-4 < max(errors) < 0.01
 
 
 def test_cbam_with_tied_maxima(monkeypatch):
