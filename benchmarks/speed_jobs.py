@@ -92,19 +92,32 @@ def ours(row: Row, maps: dict[str, np.ndarray], dtype: str, scratch: Path) -> Jo
     return Job(lambda: subprocess.run(command, env=environment, check=True, capture_output=True), 1)
 
 
-def original(row: Row, maps: dict[str, np.ndarray], checkout: Path, dtype: str, compiled: bool) -> Job:
-    """Through its `step` and `forward`, with its batch already on the device, and in training the mean sample count."""
-    import torch
-
+def original_model(checkout: Path, name: str, side: int) -> Any:
+    """One of its six models, with fresh weights."""
     np.float = float  # it predates NumPy 1.24  # noqa: NPY001
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(checkout))
     warnings.simplefilter("ignore")
-    name = "interpolation_unet" if row.model in _METHODS else "mae_cbam" if row.model == "pretrained" else row.model
     classes = vars(importlib.import_module(f"models.{name}"))
-    model_class = next(value for key, value in classes.items() if key.lower() == name)
+    return next(value for key, value in classes.items() if key.lower() == name)(name, img_size=side)
+
+
+def original_inputs(db: np.ndarray, building: np.ndarray, sampled: np.ndarray, device: str = "cpu") -> list[Any]:
+    """The complete maps, the mask of free cells and the pre-sampled maps, as its tensors."""
+    import torch
+
+    level = np.nan_to_num((db + 147) / 99.16)
+    arrays = level[:, None], ~building[:, None], np.stack([level * sampled, sampled.astype(int) - building], axis=1)
+    return [torch.tensor(array, dtype=torch.float32, device=device) for array in arrays]
+
+
+def original(row: Row, maps: dict[str, np.ndarray], checkout: Path, dtype: str, compiled: bool) -> Job:
+    """Through its `step` and `forward`, with its batch already on the device, and in training the mean sample count."""
+    import torch
+
+    name = "interpolation_unet" if row.model in _METHODS else "mae_cbam" if row.model == "pretrained" else row.model
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = model_class(name, img_size=row.side).to(device)
+    model = original_model(checkout, name, row.side).to(device)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True  # as XLA does on a GPU
     if dtype == "bfloat16":
         forward = torch.autocast(device, torch.bfloat16)(model.forward)
@@ -113,10 +126,7 @@ def original(row: Row, maps: dict[str, np.ndarray], checkout: Path, dtype: str, 
         for network in model.children():
             network.compile()
 
-    level = (maps["db"] + 147) / 99.16
-    marks = maps["sampled"].astype(int) - maps["building"]
-    arrays = (level[:, None], ~maps["building"][:, None], np.stack([level * maps["sampled"], marks], axis=1))
-    complete, free, sparse = (torch.tensor(array, dtype=torch.float32, device=device) for array in arrays)
+    complete, free, sparse = original_inputs(**maps, device=device)
     count = (row.least + row.most) // 2
     arguments = [count, count + 1]
     if name.startswith("interpolation"):
