@@ -4,8 +4,9 @@
     python -m benchmarks.survey_speed --rows=1000000          # a made-up survey of 5 km by 5 km
     python -m benchmarks.survey_speed --rows=1000000 --radio_cells=12
 
-The cold run has an empty cache of compiled code, and the warm one finds what that left. A seam is a row or column of a
-map that bends more than its neighbours do; `seam` is the worst such excess of mean absolute second difference.
+The cold run has an empty cache of compiled code, and the warm one finds what that left. `seam` checks the joins between
+the boxes of the Gaussian process. A step there would raise the mean absolute second difference across one row or column
+above that across its neighbours, and `seam` is the largest such excess in dB.
 """
 
 import argparse
