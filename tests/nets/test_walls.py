@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rme_jax import InputError
+from rme_jax import InputError, load
 from rme_jax.config import preset
+from rme_jax.data.simulator import Simulation, run_simulation
 from rme_jax.evaluation import radiounet
 from rme_jax.inference.estimator import Estimator
 from rme_jax.nets import Estimate, ModelSpec, Prediction, TwoStage
@@ -71,9 +72,24 @@ def test_the_loss_is_radiounets_error_and_knows_the_walls(model):
     assert terms["walls"][0] < 1e-6
 
 
-def test_it_refuses_other_cells_and_powers(model):
+def test_it_refuses_other_cells_powers_and_frequencies(model):
     spec, variables = model
     estimator, nothing = Estimator.of(TrainedModel(spec, variables, {})), np.zeros((8, 8), bool)
-    for told in ({"cell_m": 4}, {"power_db": 20}):
-        with pytest.raises(InputError, match="on cells of 1 m"):
-            estimator.predict(nothing - 80.0, ~nothing, nothing, **told)
+    for name, value in {"cell_m": 4, "power_db": 20, "frequency_mhz": 900}.items():
+        with pytest.raises(InputError, match=f"whose {name} is .*, not {value};"):
+            estimator.predict(nothing - 80.0, ~nothing, nothing, **{name: value})
+
+
+def test_the_shipped_weights_need_no_samples_gain_from_some_and_take_black_ones_for_walls():
+    maps, model = run_simulation(Simulation(4, 64, 64, cell_m=1.0, scenario="walls", seed=77)), load("radiomapseer")
+    db = np.nan_to_num(maps.db, nan=-147)
+    anywhere = np.random.default_rng(0).random(db.shape) < 0.025
+    anywhere[np.isnan(maps.db) & (np.cumsum(np.isnan(maps.db).reshape(4, -1), 1).reshape(db.shape) < 4)] = True
+
+    def error(sampled, levels=db):
+        out = model.predict(levels, sampled, maps.building, transmitter=maps.transmitter)
+        return np.sqrt(np.mean((radiounet.to_scale(out.db) - radiounet.to_scale(db)) ** 2))
+
+    lit = error(anywhere & (db > -147) & ~maps.building)
+    assert lit < error(anywhere & False) < 0.05
+    assert max(error(anywhere), error(anywhere, np.maximum(db, -127.168))) < 1.02 * lit
