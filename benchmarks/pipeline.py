@@ -6,12 +6,14 @@ python -m benchmarks.pipeline large --model=pretrained         time and peak mem
 """
 
 import argparse
+import functools
 import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +24,7 @@ import rme_jax
 from rme_jax import runtime
 from rme_jax.config import load_config, update
 from rme_jax.data.batching import Work
+from rme_jax.evaluation import evaluate
 from rme_jax.training.datasets import open_datasets
 from rme_jax.training.trainer import Trainer
 
@@ -64,6 +67,10 @@ def start(flags: argparse.Namespace) -> None:
             began = time.perf_counter()
             subprocess.run(command, env={**os.environ, "RME_CACHE": cache}, check=True, stdout=subprocess.DEVNULL)
             print(f"{label} start: {time.perf_counter() - began:.1f} s")
+    runtime.keep_compiled_code()
+    scoring = functools.partial(evaluate, [rme_jax.load(flags.model)], flags.data)
+    scoring()
+    print(f"its arithmetic, in a process that has done it before: {timeit.timeit(scoring, number=1):.1f} s")
 
 
 def large(flags: argparse.Namespace) -> None:

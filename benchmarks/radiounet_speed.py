@@ -3,7 +3,8 @@
     python -m benchmarks.radiounet_speed datasets/radiomapseer_dpm_256 --split=train --radiounet=PATH
 
 PATH is a checkout of RonLevie/RadioUNet. Its two UNets run with random weights, on tensors that are ready; ours runs
-all of `predict`. They take turns on the same cores, and the best round counts.
+all of `predict`. They take turns on the same cores, and the best round counts. The ratio is against
+RadioUNet at its best batch size, as large batches slow it down.
 """
 
 import argparse
@@ -22,7 +23,7 @@ import rme_jax
 from rme_jax import runtime
 from rme_jax.data.sources import open_maps
 
-MAPS, ROUNDS = 16, 4
+MAPS, BATCHES, ROUNDS = 16, (1, 4, 16), 3
 
 
 def main() -> None:
@@ -56,10 +57,11 @@ def main() -> None:
             predict(slice(first, first + batch))
         return 1e3 * (time.perf_counter() - start) / MAPS
 
+    rounds = [[[milliseconds(each, batch) for each in (theirs, ours)] for batch in BATCHES] for _ in range(ROUNDS)]
+    best = np.min(rounds, axis=0)
     print(f"| Maps in a call | RadioUNet | {flags.model} | Times as fast |\n|--:|--:|--:|--:|")
-    for batch in (1, 4, MAPS):
-        other, own = np.min([[milliseconds(each, batch) for each in (theirs, ours)] for _ in range(ROUNDS)], axis=0)
-        print(f"| {batch} | {other:.0f} | {own:.0f} | {other / own:.1f} |", flush=True)
+    for batch, (other, own) in zip(BATCHES, best, strict=True):
+        print(f"| {batch} | {other:.0f} | {own:.0f} | {best[:, 0].min() / own:.1f} |")
 
 
 if __name__ == "__main__":

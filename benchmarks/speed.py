@@ -11,7 +11,8 @@ counting. A row is WORK:MODEL[:batch=N][:side=N][:samples=LOW-HIGH], or one of t
     restart   a whole run of eval.py that finds its compiled code on disk (ms a run)
 
 Times are milliseconds a map. A ratio is against the original's best time in the same precision: for bfloat16, under
-autocast. Peak memory is the whole process's on a CPU, and the allocator's on a GPU. Start-up runs
+autocast. On a CPU it also runs with a heap that keeps freed memory, as our commands' does, since page faults otherwise
+take up to half its time. Peak memory is the whole process's on a CPU, and the allocator's on a GPU. Start-up runs
 from building the model to its first result, and is nearly all compilation. Runs on Linux.
 """
 
@@ -26,7 +27,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed_jobs import AUTOCAST, COMPILED, ORIGINAL, serve
+from benchmarks.speed_jobs import AUTOCAST, COMPILED, KEPT_HEAP, ORIGINAL, serve
 from benchmarks.speed_rows import GROUPS, Row
 
 _ROUND_LIMIT_S = 600
@@ -88,7 +89,8 @@ def format_row(row: Row, results: dict[str, dict[str, Any]], columns: list[str],
 
 def rivals_of(flags: argparse.Namespace) -> dict[str, list[str]]:
     """For each of our precisions, the original's contenders that compute in it."""
-    rivals = {dtype: [ORIGINAL if dtype == "float32" else AUTOCAST] for dtype in flags.dtype}
+    plain = [ORIGINAL, KEPT_HEAP] if flags.device == "cpu" else [ORIGINAL]
+    rivals = {dtype: plain if dtype == "float32" else [AUTOCAST] for dtype in flags.dtype}
     rivals[flags.dtype[-1]] += [COMPILED] * flags.compile
     return rivals if flags.original else {}
 

@@ -18,8 +18,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.speed_rows import Row
+from rme_jax.ops.memory import keep_freed_memory
 
-ORIGINAL, AUTOCAST, COMPILED = THEIRS = "original", "autocast", "torch.compile"
+ORIGINAL, KEPT_HEAP, AUTOCAST, COMPILED = THEIRS = "original", "kept heap", "autocast", "torch.compile"
 _METHODS = ("nearest", "linear", "cubic")
 
 
@@ -166,8 +167,11 @@ def serve(pipe: Connection, row: Row, contender: str, flags: argparse.Namespace,
     try:
         maps, theirs = row.maps(flags.data), contender in THEIRS
         library = importlib.import_module("torch" if theirs else "jax")
+        if theirs and contender != ORIGINAL:
+            keep_freed_memory(one_heap=False)
         started = time.perf_counter()
-        dtype = {ORIGINAL: "float32", AUTOCAST: "bfloat16", COMPILED: flags.dtype[-1]}.get(contender, contender)
+        dtypes = {ORIGINAL: "float32", KEPT_HEAP: "float32", AUTOCAST: "bfloat16", COMPILED: flags.dtype[-1]}
+        dtype = dtypes.get(contender, contender)
         job = (
             original(row, maps, flags.original, dtype, contender == COMPILED)
             if theirs
