@@ -177,14 +177,14 @@ def test_a_train_step_of_ones_own_learns_and_gives_a_model():
 
 def test_the_gradient_of_pretrained_is_that_of_finite_differences():
     exec(GRADIENTS, names := {})
-    level, seen, influence = names["mean_level"], names["observation"], names["influence"][0]
+    both, seen, influence = names["with_gradient"], names["observation"], names["influence"][0]
     assert influence.sum() == pytest.approx(1, abs=1e-3)
     values, seen = seen.samples.value, seen._replace(transmitter=jnp.array([[3.0, 4.0]]))  # a search would jump
-    influence, steps = names["gradient"](values, seen)[0], 3e-5 * np.eye(len(influence), dtype=np.float32)
-    differences = np.array([(level(values + step, seen) - level(values - step, seen)) / 6e-5 for step in steps])
+    influence, steps = both(values, seen)[1][0], 3e-5 * np.eye(len(influence), dtype=np.float32)
+    differences = np.array([(both(values + step, seen)[0] - both(values - step, seen)[0]) / 6e-5 for step in steps])
     assert np.median(np.abs(influence - differences)) < 0.1 * np.abs(differences).mean()
     for changes in ({"building": seen.building & False}, {}):
-        assert names["gradient"](values, seen._replace(**changes)).sum() == pytest.approx(1, abs=1e-3)
+        assert both(values, seen._replace(**changes))[1].sum() == pytest.approx(1, abs=1e-3)
 
 
 def test_interpolation_has_the_gradients_that_the_page_says(make_maps):

@@ -43,6 +43,9 @@ def _run_stage(spec: ModelSpec, stage: str, variables: Any, inputs: Any, count: 
         apply = functools.partial(spec.build().apply, variables, train=False, method=stage)
         return skip_padded_maps(apply, inputs, count)._asdict()
 
+    # Without the other stage's weights, models that have a stage in common share its compiled code.
+    own = "stage1" if stage == "estimate" else "stage2"
+    variables = {kind: {own: tree[own]} for kind, tree in variables.items() if own in tree}
     ours = all(each.kind.__module__.startswith("rme_jax.") for each in (spec.stage1, spec.stage2))
     arguments, record = (variables, inputs, count), Estimate if stage == "estimate" else Prediction
     return record(**call_kept(run, f"{stage} {spec.record()}", *arguments) if ours else run(*arguments))

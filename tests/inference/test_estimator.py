@@ -98,11 +98,3 @@ def test_sizes_past_the_limits_are_refused(model, side, message):
 def test_an_unknown_model_lists_the_choices():
     with pytest.raises(InputError, match=r"krigging: no such run.*kriging"):
         rme_jax.load("krigging")
-
-
-def test_the_propagation_baseline_takes_any_range_and_a_known_transmitter(maps):
-    model, arrays = rme_jax.load("propagation"), (maps.sampled, maps.building)
-    plain, shifted = (model.predict(maps.db + shift, *arrays, transmitter=maps.transmitter) for shift in (0, 150))
-    np.testing.assert_allclose(shifted.db, plain.db + 150, atol=0.05)
-    np.testing.assert_allclose(plain.transmitter, maps.transmitter, atol=1e-3)
-    assert np.nanmax(np.abs(model.predict(maps.db, *arrays, cell_m=40).db - plain.db)) > 1

@@ -47,12 +47,18 @@ def test_it_finds_the_transmitter_beats_kriging_and_knows_its_error(model, stree
     assert 0.84 < inside.mean() < 0.96
 
 
-@pytest.mark.parametrize("offset_db", [-31.5, 64.0])
+@pytest.mark.parametrize("offset_db", [-31.5, 150.0])
 def test_a_constant_added_to_every_reading_is_added_to_the_map(model, street, offset_db):
     maps, sampled = street
     plain, moved = (model.predict(maps.db[:4] + add, sampled[:4], maps.building[:4]) for add in (0, offset_db))
     np.testing.assert_allclose(moved.db - offset_db, plain.db, atol=0.02)
     np.testing.assert_allclose(moved.std_db, plain.std_db, atol=0.02)
+
+
+def test_the_cell_size_is_read(model, street):
+    maps, sampled = street
+    small, large = (model.predict(maps.db[:2], sampled[:2], maps.building[:2], cell_m).db for cell_m in (4, 40))
+    assert np.nanmax(np.abs(small - large)) > 1
 
 
 def test_a_known_transmitter_is_used_and_returned(model, street):
