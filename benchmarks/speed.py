@@ -12,8 +12,8 @@ counting. A row is WORK:MODEL[:batch=N][:side=N][:samples=LOW-HIGH], or one of t
 
 Times are milliseconds a map. A ratio is against the original's best time in the same precision: for bfloat16, under
 autocast. On a CPU it also runs with a heap that keeps freed memory, as our commands' does, since page faults otherwise
-take up to half its time. Peak memory is the whole process's on a CPU, and the allocator's on a GPU. Start-up runs
-from building the model to its first result, and is nearly all compilation. Runs on Linux.
+take up to two thirds of its time. Peak memory is the whole process's on a CPU, and the allocator's on a GPU. Start-up
+runs from building the model to its first result, and is nearly all compilation. Runs on Linux.
 """
 
 import argparse
