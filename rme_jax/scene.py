@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
@@ -84,3 +85,9 @@ def rasterize(
     index = (jnp.arange(count)[:, None], row, samples.cell[..., 1])
     values = jnp.zeros((count, *shape), samples.value.dtype).at[index].set(samples.value, mode="drop")
     return values, jnp.zeros((count, *shape), bool).at[index].set(True, mode="drop")
+
+
+def dilate(building: Bool[Array, "*batch height width"]) -> Bool[Array, "*batch height width"]:
+    """The buildings and the cells beside them, diagonally too."""
+    window = (1,) * (building.ndim - 2) + (3, 3)
+    return jax.lax.reduce_window(building, False, jax.lax.bitwise_or, window, (1,) * building.ndim, "SAME")

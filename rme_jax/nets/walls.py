@@ -17,7 +17,7 @@ from rme_jax.nets.propagation import Propagation
 from rme_jax.nets.registry import STAGE1, require_sizes, stored
 from rme_jax.nets.stages import Estimate, Stage1Traits
 from rme_jax.propagation.constants import released_stage
-from rme_jax.scene import Observation, rasterize
+from rme_jax.scene import Observation, dilate, rasterize
 from rme_jax.units import RADIOUNET_THRESHOLD
 
 _STEPS = 24  # of the outline that are followed each way
@@ -71,7 +71,7 @@ class Walls(Propagation):
         # A sample at a building may be of its wall: black, or clipped to RadioUNet's threshold. That is no level.
         samples = observation.samples
         value, sampled = rasterize(samples, building.shape[1:])
-        beside = jax.lax.reduce_window(building, False, jax.lax.bitwise_or, (1, 3, 3), (1, 1, 1), "SAME")
+        beside = dilate(building)
         black = sampled & beside & (value < _EXACT)
         lit = sampled & (built < 4) & ~black & ~(beside & (jnp.abs(value - RADIOUNET_THRESHOLD) < _EXACT))
         logit = jnp.select([lit, black], [_LOGITS[0], _LOGITS[-1]], logit)

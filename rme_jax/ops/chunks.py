@@ -11,6 +11,11 @@ from rme_jax.ops import backend
 _TOGETHER = "maps that branch together"  # the name of an axis of `vmap`
 
 
+def largest_divisor(count: int, limit: int) -> int:
+    """The largest divisor of `count` that is at most `limit`, or 1."""
+    return max(size for size in range(1, max(min(count, limit), 1) + 1) if count % size == 0)
+
+
 def map_in_chunks(function: Callable[[Any], Any], items: Any, cells_each: int, axis_name: str | None = None) -> Any:
     """`vmap` in chunks that suit the machine: a CPU's cache, or enough to fill an accelerator."""
     count = len(jax.tree.leaves(items)[0])
@@ -18,8 +23,7 @@ def map_in_chunks(function: Callable[[Any], Any], items: Any, cells_each: int, a
     mapped = jax.vmap(function, axis_name=axis_name)
     if room >= count:
         return mapped(items)
-    # A last, shorter chunk would be compiled separately.
-    size = max(size for size in range(1, max(room, 1) + 1) if count % size == 0)
+    size = largest_divisor(count, room)  # a last, shorter chunk would be compiled separately
     if size == 1:
         return jax.lax.map(function, items)
     chunks = jax.tree.map(lambda x: x.reshape(count // size, size, *x.shape[1:]), items)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from rme_jax.ops.numerics import kept, root
 from rme_jax.propagation.path_loss import Number, Physics, diffraction_db, path_loss_db
 from rme_jax.propagation.rays import Ray, cast, grid, over_roofs
+from rme_jax.scene import dilate
 
 _UNREACHED_DB = 1e4
 _ROUNDS = 2  # each lets a path change between the rows' and the columns' direction twice more
@@ -85,8 +86,7 @@ def trace(
     loss_db = path_loss_db(extra_m + distance * cell_m, bends_db, physics)
     leg = _Leg(offset[0], offset[1], zeros, zeros, extra_m, bends_db, zeros, swing, swing, loss_db)
 
-    beside = jax.lax.reduce_window(building, False, jax.lax.bitwise_or, (3, 3), (1, 1), "SAME")
-    fees_db = jnp.where(beside, 0.0 if corners_db is None else corners_db, _OPEN_GROUND_DB)
+    fees_db = jnp.where(dilate(building), 0.0 if corners_db is None else corners_db, _OPEN_GROUND_DB)
     fees_db = jnp.where(building, _UNREACHED_DB, fees_db)
 
     def both_ways(leg: _Leg, fees_db: Array) -> tuple[_Leg, None]:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 from rme_jax.errors import InputError
 from rme_jax.nets.model import ModelSpec
 from rme_jax.nets.stages import Prediction
-from rme_jax.scene import Batch
+from rme_jax.scene import Batch, dilate
 from rme_jax.training.moran import moran_targets
 from rme_jax.units import RADIOUNET_THRESHOLD, Z90, Scale
 
@@ -146,9 +146,7 @@ class Loss:
         """
         countable = ~batch.observation.building | (not self.free_space_only)
         counted = countable & jnp.isfinite(batch.target)
-        beside = jax.lax.reduce_window(
-            batch.observation.building, False, jax.lax.bitwise_or, (1, 3, 3), (1, 1, 1), "SAME"
-        )
+        beside = dilate(batch.observation.building)
         truth = Truth(self.spec, jnp.where(counted, batch.target, 0.0), counted, beside & ~(batch.target > 1e-4))
         terms, total = {}, jnp.zeros(len(counted))
         for name, weight in self.weights.items():

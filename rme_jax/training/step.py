@@ -18,6 +18,7 @@ from rme_jax.data.drawing import Drawing
 from rme_jax.nets.layers import BatchNorm
 from rme_jax.nets.model import ModelSpec
 from rme_jax.nets.stages import AHEAD, Prediction
+from rme_jax.ops.chunks import largest_divisor
 from rme_jax.ops.numerics import unravel
 from rme_jax.scene import BATCH_AXIS, Batch, Observation
 from rme_jax.training.losses import Loss
@@ -122,7 +123,7 @@ def make_train_step(config: ConfigDict, spec: ModelSpec, drawing: Drawing, mesh:
 
         count, slots = work.rows.shape
         room = _AHEAD_CELLS // (slots * work.maps["db"][0].size) if spec.stage1.traits.works_ahead else count
-        size = max(size for size in range(1, max(room, 1) + 1) if count % size == 0)
+        size = largest_divisor(count, room)
         state, metrics = _scan(steps, state, (work.rows.reshape(-1, size, slots), work.valid.reshape(-1, size, slots)))
         return state, jax.tree.map(jnp.ravel, metrics)
 

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from rme_jax.errors import InputError
 from rme_jax.ops import backend
+from rme_jax.ops.chunks import largest_divisor
 
 _MOST_STEPS_PER_CALL = 50
 
@@ -22,8 +23,7 @@ def steps_per_call(train: ConfigDict) -> int:
     """One on a CPU. On an accelerator, where launching a call costs as much as a step, as many as fit the intervals."""
     if train.steps_per_call or backend.on_cpu():
         return train.steps_per_call or 1
-    interval = math.gcd(*_intervals(train))
-    return max(count for count in range(1, min(_MOST_STEPS_PER_CALL, train.steps) + 1) if interval % count == 0)
+    return largest_divisor(math.gcd(*_intervals(train)), min(_MOST_STEPS_PER_CALL, train.steps))
 
 
 def spans(train: ConfigDict, start: int) -> Iterator[range]:
