@@ -44,8 +44,11 @@ class Change:
     opened: Holes
 
 
-def compare(layers: Sequence[Coverage], earlier: Sequence[Earlier]) -> list[Change | None]:
-    """Each layer against the earlier one of its network and floor. Having none to compare is an error."""
+def compare(layers: Sequence[Coverage], earlier: Sequence[Earlier]) -> tuple[list[Change | None], list[str]]:
+    """Each layer against the earlier one of its network and floor, and the names of the earlier ones that are left.
+
+    Having none to compare is an error.
+    """
     pairs, source = [(layer, _counterpart(layer, earlier)) for layer in layers], earlier[0].source
     if not any(before for _, before in pairs):
         had = listed(", ".join(filter(None, list(before.labels.values())[1:])) for before in earlier)
@@ -63,7 +66,8 @@ def compare(layers: Sequence[Coverage], earlier: Sequence[Earlier]) -> list[Chan
     changes = [_change(layer, before) if before else None for layer, before in pairs]
     if not any(changes):
         raise InputError(f"--against={source} has no surveyed area in common with this survey")
-    return changes
+    compared = {id(before) for (_, before), change in zip(pairs, changes, strict=True) if change}
+    return changes, [before.labels["name"] for before in earlier if id(before) not in compared]
 
 
 def _counterpart(coverage: Coverage, earlier: Sequence[Earlier]) -> Earlier | None:

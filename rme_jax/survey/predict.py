@@ -46,6 +46,7 @@ class SurveyResult:
     skipped_points: dict[str, int]  # lines of the `at` file that could not be read, by reason
     model: str
     changes: "list[Change | None]"  # of each layer, since the survey of `against`
+    not_compared: list[str]  # layers of that survey which this one lacks, or did not visit
     listed: SiteList | None
 
     @property
@@ -58,7 +59,7 @@ class SurveyResult:
         """What `summary.json` holds."""
         from rme_jax.survey.report.summary import summarize
 
-        return summarize(self.layers, self.model, self.changes, self.listed)
+        return summarize(self.layers, self.model, self.changes, self.not_compared, self.listed)
 
 
 def predict_survey(
@@ -166,9 +167,10 @@ def predict_survey(
         drawings = [dataclasses.replace(drawings[0], plan=floor) for floor in floors]
 
     layers = fit_layers(readings, settings, drawings, log, threshold_db, listed)
-    changes: list[Change | None] = compare(layers, earlier) if against else [None for _ in layers]
+    changes: list[Change | None]
+    changes, not_compared = compare(layers, earlier) if against else ([None for _ in layers], [])
     answers, skipped = (predicted(points, layers), points.table.skipped) if points else (None, {})
-    result = SurveyResult(layers, answers, skipped, name, changes, listed)
+    result = SurveyResult(layers, answers, skipped, name, changes, not_compared, listed)
     if out is not None or at is None:
         if progress:
             heard, count = np.isfinite(readings.db).sum(), sum(len(each.sites) for each in layers)

@@ -91,6 +91,14 @@ def test_each_network_is_compared_with_itself(town, save, tmp_path):
     assert abs(compared(save, tmp_path, both("Alpha", "Beta"), both("Beta", "Alpha"))["median_db"]) < 1
 
 
+def test_a_network_that_has_vanished_is_named(town, save, tmp_path, capsys):
+    alpha, beta = town.rows.assign(operator="Alpha"), town.rows[:50].assign(operator="Beta")
+    rme_jax.predict_survey(save(pd.concat([alpha, beta])), out=tmp_path / "before", suggest=0, cell_m=8)
+    main(["predict", str(save(alpha)), f"--against={tmp_path / 'before'}", f"--out={tmp_path / 'now'}", "--suggest=0"])
+    for text in (capsys.readouterr().out, (tmp_path / "now" / "report.html").read_text()):
+        assert "no area in common: Beta" in text
+
+
 def test_what_cannot_be_compared_is_refused(town, district, save, tmp_path):
     def refused(message, rows=town.rows, **options):
         with pytest.raises(InputError, match=message):

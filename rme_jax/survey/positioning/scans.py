@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
+from scipy.spatial import KDTree
 
 from rme_jax.errors import InputError
 from rme_jax.files import StrPath
@@ -19,6 +20,7 @@ from rme_jax.survey.read.positions import WGS84, check_positions
 from rme_jax.survey.read.signals import level_columns, read_wide
 from rme_jax.survey.read.tables import Table, name_key
 
+_WIDEST_GAP_DEGREES = 0.01  # about 1 km: neighbouring fingerprints are never so far apart
 MAX_LEVELS = 200_000_000  # scans times access points
 WEAKEST_DB = -140.0  # no receiver hears less
 
@@ -89,6 +91,9 @@ def _with_positions(part: Entries, flags: Flags) -> Entries:
     if len(given := values[np.isfinite(values).all(axis=1) & values.any(axis=1)]):
         low, high = np.quantile(given, [0.05, 0.95], axis=0)
         degrees |= np.abs([low, high]).max() <= 180 and 0 < (high - low).max() < 1  # too small a survey for metres
+        places = np.unique(given, axis=0)
+        if (high - low).max() >= 1 and np.median(KDTree(places).query(places, 2)[0][:, 1]) > _WIDEST_GAP_DEGREES:
+            degrees = False
     degrees = degrees and not np.mean(np.abs(values) > 360) > 0.2
     positions = dataclasses.replace(part.positions, crs=WGS84 if degrees else None)
     check_positions(part.table.source, positions, latitude_named=bool(flags.y))

@@ -59,7 +59,8 @@ def _are_wifi_bands(texts: Sequence[str], names: Sequence[Name]) -> bool:
     if not generations or generations - {"2g", "5g"} or roles & {*CELLULAR_ROLES, "rsrp", "rscp", "operator"}:
         return False
     return any("2.4" in text for text in texts) or any(
-        {"ssid", "bssid", "ap"} & set(words_of(name.column)) for name in names
+        {"ssid", "bssid", "ap"} & set(words_of(name.column)) or (name.role, name.technology) == ("rssi", "NR")
+        for name in names  # NR's level is its RSRP
     )
 
 

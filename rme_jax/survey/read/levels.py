@@ -19,10 +19,10 @@ _RANGES = {"rsrp": (-156, -20), "rscp": (-130, -20), "snr": (-45, 70), "rsrq": (
 _ANY_DBM = (-199, -2)
 # (scale, offset, largest number), where dBm = scale * number + offset.
 # An index gives the lower edge of its bin. LTE RSRP: 3GPP TS 36.133, 9.1.4. NR SS-RSRP: TS 38.133, 10.1.6.
-# GSM RXLEV: TS 45.008, 8.1.4. UMTS RSCP: TS 27.007, 8.69 (+CESQ).
-# ASU is `getAsuLevel` of Android's CellSignalStrength classes.
+# GSM RXLEV: TS 45.008, 8.1.4. UMTS RSCP: TS 25.133, 9.1.1.3.
+# ASU is `getAsuLevel` of Android's CellSignalStrength classes. For UMTS that is the number of AT+CESQ.
 _SCALES = {
-    "index": {"LTE": (1, -141, 97), "NR": (1, -157, 126), "UMTS": (1, -121, 96), "GSM": (1, -111, 63)},
+    "index": {"LTE": (1, -141, 97), "NR": (1, -157, 126), "UMTS": (1, -116, 91), "GSM": (1, -111, 63)},
     "asu": {"LTE": (1, -140, 97), "NR": (1, -140, 97), "UMTS": (1, -120, 96), "GSM": (2, -113, 31)},
 }
 _IMPLIED = {"rsrp": "LTE", "rscp": "UMTS", "rxlev": "GSM"}
@@ -108,8 +108,9 @@ def _unit(values: Float[np.ndarray, "rows"], name: Name, technology: np.ndarray)
         return "asu"
     if role in _IMPLIED and not re.search(r"(?i)%|percent|db\W?[u\u03bc]v", name.column):
         nr = name.technology == "NR" or bool((technology == "NR").any())
-        fits = whole and high <= _SCALES["index"]["NR" if nr else _IMPLIED[role]][2]
-        if fits and np.mean(values < 44) >= 0.1:  # as unsigned dBm, too many would be above -44
+        fits = whole and high <= max(scale["NR" if nr else _IMPLIED[role]][2] for scale in _SCALES.values())
+        # As unsigned dBm, too many would be above -44. RSCP's index and its ASU look alike, and are 4 dB apart.
+        if fits and role != "rscp" and np.mean(values < 44) >= 0.1:
             return "index"
         if low >= 30 and high <= 156 and not fits:
             return "minus"

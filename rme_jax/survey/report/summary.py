@@ -29,7 +29,11 @@ _OF_FIRST_LAYER = (
 
 
 def summarize(
-    layers: Sequence[Coverage], model: str, changes: Sequence[Change | None], listed: SiteList | None
+    layers: Sequence[Coverage],
+    model: str,
+    changes: Sequence[Change | None],
+    not_compared: list[str],
+    listed: SiteList | None,
 ) -> dict[str, Any]:
     """Everything but the maps themselves. The figures at the top are those of the first layer."""
     log, described, sites = layers[0].log, [], list[dict[str, Any]]()
@@ -57,6 +61,7 @@ def summarize(
         "layers": described,
         "sites": sites,
         "sites_not_heard": _not_heard(layers, listed) if listed else [],
+        "layers_not_compared": not_compared,
     }
 
 

@@ -39,6 +39,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
         lines += [f"{layer['name']}:", *(f"  {line}" for line in own)] if len(summary["layers"]) > 1 else own
     if silent := [site["name"] for site in summary["sites_not_heard"]]:
         lines.append(f"listed within the map, but never heard: {', '.join(silent[:8])}{', ...' * (len(silent) > 8)}")
+    if missing := summary["layers_not_compared"]:
+        lines.append(f"in the earlier survey, but missing here or with no area in common: {'; '.join(missing)}")
     return lines
 
 

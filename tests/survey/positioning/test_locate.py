@@ -100,6 +100,15 @@ def test_degrees_row_order_and_repeats_do_not_move_a_place(tmp_path):
     np.testing.assert_allclose(degrees.radius_m.mean(), metres.radius_m.mean(), rtol=0.15)
 
 
+def test_a_room_in_metres_is_not_degrees_but_shops_in_two_towns_are(tmp_path):
+    room = scans_at(10, seed=5).rename(columns={"X": "longitude", "Y": "latitude"})
+    assert not read_survey([saved(tmp_path, room)], Flags()).degrees
+    shops = room.assign(
+        longitude=10 + 2 * (room.longitude > 20) + room.longitude / 1e5, latitude=50 + room.latitude / 1e5
+    )
+    assert read_survey([saved(tmp_path, shops)], Flags()).degrees
+
+
 def test_degrees_are_known_under_any_name_and_swapped_ones_can_be_mended(tmp_path):
     frame = scans_at(10, seed=5)
     frame = frame.assign(X=139.7 + frame.X / 1e5, Y=35.7 + frame.Y / 1e5)
