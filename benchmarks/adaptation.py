@@ -1,8 +1,7 @@
 """Adapt a model on half of some real cities, and score it on the other half.
 
-    python -m benchmarks.adaptation FOLDER --workdir=runs/adaptation --config.train.steps=400
+    python -m benchmarks.adaptation MAPS --split=train --workdir=runs/adaptation --config.train.steps=400
 
-FOLDER holds RadioMapSeer's 256x256 gain maps as PNG, in which grey 0 stands for buildings. They are reduced to 64x64.
 Checkpoints are chosen on cities held out of the first half, so the second half is only ever scored.
 """
 
@@ -16,15 +15,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from PIL import Image
-from scipy.sparse.csgraph import connected_components
 
 from rme_jax import runtime
 from rme_jax.config import load_config, update
 from rme_jax.data.maps import Maps
 from rme_jax.data.maps_file import save_maps
-from rme_jax.data.reduce import reduce_maps
 from rme_jax.data.sampling import Sampling, freeze_samples
+from rme_jax.data.sources import open_maps
 from rme_jax.evaluation import evaluate
 from rme_jax.inference.estimator import load
 from rme_jax.ops.processes import follow_parent
@@ -32,7 +29,6 @@ from rme_jax.storage.adapters import ADAPTER
 from rme_jax.storage.saved import CHECKPOINTS
 from rme_jax.storage.weights import load_weights
 from rme_jax.training.loop import train_and_evaluate
-from rme_jax.units import Scale
 
 DRAWS = 8  # copies of each map, each of which gets its own samples
 SPARSE_SAMPLES = 100  # all that a sparse map knows; 70 are shown and 30 predicted
@@ -45,18 +41,8 @@ METHODS: dict[str, tuple[str, dict[str, Any]] | None] = {
 }
 
 
-def read_maps(folder: Path) -> Maps:
-    """Maps whose zeros mostly coincide show one city."""
-    grey = np.stack([np.asarray(Image.open(path).convert("L")) for path in sorted(folder.glob("*.png"))])
-    zeros = (grey == 0).reshape(len(grey), -1).astype(np.float32)
-    shared = zeros @ zeros.T
-    _, city = connected_components(shared > 0.7 * np.maximum(*np.meshgrid(shared.diagonal(), shared.diagonal())))
-    db = np.linspace(Scale().db_min, Scale().db_max, 256, dtype=np.float32)[grey]
-    return reduce_maps(Maps(db, grey == 0, np.ones(len(grey), np.float32), city), 4)
-
-
 def write_halves(maps: Maps, workdir: Path) -> None:
-    first = maps.city % 2 == 0
+    first = np.isin(maps.city, np.unique(maps.city)[::2])
     single = freeze_samples(maps, Sampling(SPARSE_SAMPLES, SPARSE_SAMPLES), 1, np.arange(len(maps)))
     sparse = dataclasses.replace(single, db=np.where(single.sampled, single.db, np.nan))
     for name, source, chosen in [("complete", maps, first), ("sparse", sparse, first), ("test", maps, ~first)]:
@@ -92,13 +78,15 @@ def run_method(name: str, flags: argparse.Namespace, overrides: list[str]) -> di
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("maps", type=Path)
+    parser.add_argument("--split")
     parser.add_argument("--model", default="pretrained")
     parser.add_argument("--workdir", type=Path, default=Path("runs/adaptation"))
     parser.add_argument("--jobs", type=int, default=1, help="methods at a time, sharing the accelerator")
     flags, overrides = parser.parse_known_args()
     runtime.share_accelerator()
-    write_halves(read_maps(flags.folder), flags.workdir)
+    source = open_maps(flags.maps, flags.split)
+    write_halves(source.read(np.arange(len(source))), flags.workdir)
 
     rows = []
     with ProcessPoolExecutor(flags.jobs, multiprocessing.get_context("spawn"), follow_parent) as pool:
