@@ -73,6 +73,7 @@ CASES = {
     "gradient": python(gradient=True),
     "predict": command(_DRIVE + " --sites=drive{n}/sites.csv"),
     "against": command(_DRIVE + " --against=before{n}"),
+    "sparse": command("predict sparse{n}.csv --buildings=sparse{n}.png --pixel_m=4 --out=map{run}"),
     "plan": command("predict office{n}.csv --plan=office{n}.png --pixel_m=0.05 --out=map{run}"),
     "locate": command("locate office{n}.csv --scans=office{n}.csv --out={run}.csv"),
 }
@@ -95,6 +96,18 @@ def make_office(n: int, rng: np.random.Generator) -> None:
     pd.DataFrame(columns).round(2).to_csv(f"office{n}.csv", index=False)
 
 
+def make_sparse(n: int, rng: np.random.Generator) -> None:
+    """So few readings, at such exact places, that the pretrained network joins in."""
+    import pandas as pd
+    from PIL import Image
+
+    db, building = (np.load(f"one{n}.npz")[name][0] for name in ("db", "building"))
+    Image.fromarray(building).save(f"sparse{n}.png")
+    row, column = rng.permutation(np.argwhere(~building))[: 50 * n].T
+    readings = {"x": 4 * column + 2, "y": 4 * (len(db) - row) - 2, "db": db[row, column]}
+    pd.DataFrame(readings).to_csv(f"sparse{n}.csv", index=False)
+
+
 def make_inputs(n: int, seed: int) -> None:
     from rme_jax.data.simulator import Simulation, simulate
     from rme_jax.survey.simulated import write_drive_test
@@ -110,6 +123,7 @@ def make_inputs(n: int, seed: int) -> None:
     command(_DRIVE.replace("map{run}", "before{n}"))(n)(0)
     write_drive_test(Path(f"drive{n}"), town, seed)
     make_office(n, np.random.default_rng(seed))
+    make_sparse(n, np.random.default_rng(seed))
 
 
 def child(name: str, n: int, first: int, count: int) -> None:

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from rme_jax import kriging
 from rme_jax.data.reduce import reduce_mask
+from rme_jax.ops.threads import map_on_threads
 from rme_jax.survey.fit.field import Field
 from rme_jax.survey.grid import Buildings, Grid, bounds_of
 from rme_jax.survey.places import means
@@ -47,14 +48,41 @@ class Opinion:
         return self.grid.interpolate(self.db, xy) + residual, self.grid.interpolate(self.std_db, xy) ** 2 + std_db**2
 
 
+class Trial(NamedTuple):
+    """The level and the variance that each estimator gave for readings that it was not shown."""
+
+    xy: Float[np.ndarray, "places 2"]
+    db: Float[np.ndarray, "places"]
+    own: Float[np.ndarray, "places 2"]  # the path-loss fit's
+    theirs: Float[np.ndarray, "places 2"]  # the model's
+
+    def at(self, xy: Float[np.ndarray, "some 2"]) -> "Trial":
+        """Only the readings at these places."""
+        kept = np.isin(self.xy @ [1, 1j], xy @ [1, 1j])
+        return Trial(*(column[kept] for column in self))
+
+    def blend(self) -> tuple[float, float]:
+        """The model's weight, and a factor on the variance."""
+        # Least squares, with a prior of one half that weighs as much as two readings.
+        (apart, wider), missed = (self.theirs - self.own).T, self.db - self.own[:, 0]
+        prior = 2 * np.mean(missed**2) + 1e-9
+        weight = float(np.clip((apart @ missed + prior / 2) / (apart @ apart + prior), 0, 1))
+        squared = (missed - weight * apart) ** 2 / (self.own[:, 1] + weight * wider)
+        return weight, float((squared.sum() + 8) / (len(squared) + 8))
+
+
 @dataclasses.dataclass(frozen=True)
 class Joined:
     """The path-loss fit and the model, weighted by their errors on held-out readings."""
 
     field: Field
     opinion: Opinion
-    weight: float  # of the model
-    scale: float  # of the variance
+    trial: Trial
+
+    @property
+    def weight(self) -> float:
+        """That of the model."""
+        return self.trial.blend()[0]
 
     @property
     def transmitter(self) -> Float[np.ndarray, "2"] | None:
@@ -68,8 +96,8 @@ class Joined:
         outside_m = np.abs(xy - np.clip(xy, grid.bounds[:2], grid.bounds[2:])).max(axis=1)
         say = np.clip(1 - outside_m / (8 * grid.cell_m), 0, 1)
         (db, variance), (other, spread) = self.field.predict(xy), self.opinion.predict(xy)
-        weight = self.weight * say
-        return db + weight * (other - db), (variance + weight * (spread - variance)) * self.scale**say
+        weight, scale = self.trial.blend()
+        return db + weight * say * (other - db), (variance + weight * say * (spread - variance)) * scale**say
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,11 +120,14 @@ class GridModel:
         censored: Bool[np.ndarray, "places"],
         mast: Float[np.ndarray, "2"] | None,
         lone: bool,
+        whole: Field | Joined | None = None,
     ) -> Field | Joined:
         """The field that `fit` gives, blended with the model's map where that is likely to help.
 
         `walls_explain` is quick, but rejects many maps that the model would improve. So a layer's only site (`lone`)
         skips that test, if its positions are exact enough that none lies in a building.
+
+        `whole` is a fit to these readings and more. Its trial spares the model four of its five maps.
         """
         field, heard = fit(xy, db, censored), np.flatnonzero(~censored)
         grid = _grid_for(xy[heard])
@@ -107,24 +138,23 @@ class GridModel:
         if building.all() or not (asked or walls_explain(grid, building, xy[heard], db[heard]) > _EXPLAINED):
             return field
 
-        if self.buildings is not None and "fine_building" in getattr(self._model, "reads", ()):
+        if "fine_building" in getattr(self._model, "reads", ()) and self.buildings is not None:
             factor = 4 if grid.shape[0] <= 128 else 2
             side = grid.shape[0] * factor
             building = self.buildings.mask(Grid(grid.west, grid.north, grid.cell_m / factor, (side, side)))
         ask = functools.partial(self._ask, grid, building, mast)
+        if isinstance(whole, Joined) and len((trial := whole.trial.at(xy[heard])).db) >= _FEWEST / 2:
+            return Joined(field, ask(xy[heard], db[heard]), trial)
         fold = np.full(len(db), -1)
         fold[heard] = np.random.default_rng(0).permutation(len(heard)) % _FOLDS
+        folds = [fold == number for number in range(_FOLDS)]
+        shown = [heard, *(~held & ~censored for held in folds)]
+        opinion, *others = map_on_threads(lambda rows: ask(xy[rows], db[rows]), shown, building.size)
         own, theirs = np.zeros((2, 2, len(db)))
-        for held in (fold == number for number in range(_FOLDS)):
+        for held, other in zip(folds, others, strict=True):
             own[:, held] = fit(xy[~held], db[~held], censored[~held]).predict(xy[held])
-            theirs[:, held] = ask(xy[~held & ~censored], db[~held & ~censored]).predict(xy[held])
-        own, theirs, truth = own[:, heard], theirs[:, heard], db[heard]
-        # Least squares, with a prior of one half that weighs as much as two readings.
-        apart, missed = theirs[0] - own[0], truth - own[0]
-        prior = 2 * np.mean(missed**2) + 1e-9
-        weight = float(np.clip((apart @ missed + prior / 2) / (apart @ apart + prior), 0, 1))
-        squared = (missed - weight * apart) ** 2 / (own[1] + weight * (theirs[1] - own[1]))
-        return Joined(field, ask(xy[heard], db[heard]), weight, float((squared.sum() + 8) / (len(squared) + 8)))
+            theirs[:, held] = other.predict(xy[held])
+        return Joined(field, opinion, Trial(xy[heard], db[heard], own.T[heard], theirs.T[heard]))
 
     def _ask(
         self, grid: Grid, building: np.ndarray, mast: np.ndarray | None, xy: np.ndarray, db: np.ndarray

@@ -93,7 +93,9 @@ class Site:
         )
         if settings.model is None or not any(site is self for site in self.layer.largest(_FEW_SITES)):
             return fit(xy, db, censored)
-        return settings.model.join(fit, xy, db, censored, self.mast, lone=len(self.layer.sites) == 1)
+        same = (site for site in self.layer.whole if (site.transmitter, site.name) == (self.transmitter, self.name))
+        whole = next((site.field for site in same), None)
+        return settings.model.join(fit, xy, db, censored, self.mast, len(self.layer.sites) == 1, whole)
 
     @property
     def closed_form(self) -> Field:
@@ -156,6 +158,7 @@ class LayerFit:
     evidence: Evidence
     settings: Settings
     groups: Sequence[tuple[str, np.ndarray]]
+    whole: Sequence[Site] = ()  # the sites of the fit that `only` cut this one from
 
     @functools.cached_property
     def sites(self) -> list[Site]:
@@ -188,7 +191,7 @@ class LayerFit:
         rows = kept[self.evidence.place]
         renumbered = rows.cumsum() - 1
         groups = [(name, renumbered[own[rows[own]]]) for name, own in self.groups if rows[own].any()]
-        return LayerFit(self.evidence.only(kept), self.settings, groups)
+        return LayerFit(self.evidence.only(kept), self.settings, groups, self.sites)
 
     @functools.cached_property
     def envelope(self) -> Field:

@@ -177,6 +177,15 @@ def test_a_grid_model_that_misleads_does_no_harm():
     assert rmse(joined.best(xy[80:]).db - db[80:]) < 1.04 * rmse(alone.best(xy[80:]).db - db[80:])
 
 
+def test_validation_asks_the_grid_model_once_a_fold_and_weighs_it_without_the_hidden_readings(fitting):
+    xy, (db, _) = shadowed(0, 80)
+    fit = layer_of(xy, db, model=GridModel(lambda: fitting, None, True))
+    validate(fit, fit.sites)
+    assert len(fitting.calls) == 5 + 5
+    rest = fit.only(fit.evidence.xy[:, 0] < 150).sites[0]
+    np.testing.assert_array_equal(rest.field.trial.xy, rest.xy)
+
+
 @pytest.mark.parametrize(("wall_db", "drift", "asked"), [(0, True, False), (25, True, True), (0, False, True)])
 def test_the_default_model_is_asked_where_walls_explain_the_levels_or_fixes_are_exact(fitting, wall_db, drift, asked):
     def in_block(xy):
