@@ -172,7 +172,8 @@ def test_format_1_weights_of_a_stage_that_a_user_added_open_once_it_is_registere
 def test_a_train_step_of_ones_own_learns_and_gives_a_model():
     exec(OWN_STEP, names := {})
     assert names["losses"][-1] < 0.3 * names["losses"][0]
-    assert evaluate("mine.npz", "maps.npz")[0].scores["mae_db"] < 0.5 * 99 * names["losses"][0]
+    saved_db = evaluate("weights.npz", names["maps"])[0].scores["mae_db"]
+    assert saved_db * names["counted"].mean() == pytest.approx(99.16 * names["losses"][-1], rel=0.1)
 
 
 def test_the_gradient_of_pretrained_is_that_of_finite_differences():

@@ -28,4 +28,5 @@ def run(flags: argparse.Namespace) -> None:
     runtime.keep_compiled_code()
     maps = simulate(Simulation(_RADIO_CELLS, _SIDE, _SIDE, seed=flags.seed))
     write_drive_test(flags.out, maps, flags.seed)
-    print(f"to map it: rme predict {survey} --buildings={buildings} --sites={sites} --at={truth}")
+    out = flags.out / "coverage"
+    print(f"to map it: rme predict {survey} --buildings={buildings} --sites={sites} --at={truth} --out={out}")

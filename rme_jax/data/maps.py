@@ -84,9 +84,9 @@ class Maps:
         return Maps.of({name: array[indices] for name, array in self.arrays().items()})
 
     def fingerprint(self) -> str:
-        """A digest that changes with the content."""
+        """A digest of the content but for the power and the frequency, which stored fingerprints leave out."""
         digest = hashlib.sha256()
-        for name, array in self.arrays().items():
+        for name, array in self.without("power_db", "frequency_mhz").arrays().items():
             digest.update(f"{name}{array.shape}".encode())
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()[:16]

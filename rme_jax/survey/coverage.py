@@ -17,7 +17,7 @@ from rme_jax.survey.fit.suggest import next_places
 from rme_jax.survey.grid import MAX_SIDE, Buildings, Grid, bounds_of, cell_size, within_budget
 from rme_jax.survey.holes import Holes, find_holes
 from rme_jax.survey.map import Map
-from rme_jax.survey.places import clusters, spacing_m
+from rme_jax.survey.places import clusters, is_scattered, spacing_m
 from rme_jax.survey.read.log import Log
 from rme_jax.survey.read.networks import Layer
 from rme_jax.survey.read.positions import convert, moved
@@ -78,13 +78,10 @@ class Drawing:
         depth_m = ndimage.distance_transform_edt(distance_m <= margin_m) * grid.cell_m
         near = depth_m[rim:-rim, rim:-rim] > max(min(0.75 * margin_m, margin_m - 2 * grid.cell_m), 0)
         distance_m = distance_m[rim:-rim, rim:-rim]
-        # Scattered readings, as opposed to routes, also cover the corners of their bounding box.
-        apart_m = spacing_m(KDTree(xy))
-        close = distance_m <= 4 * apart_m
-        centres = grid.positions(np.argwhere(close))
-        near[close] |= ((centres >= xy.min(axis=0) - apart_m / 2) & (centres <= xy.max(axis=0) + apart_m / 2)).all(
-            axis=1
-        )
+        if is_scattered(tree := KDTree(xy)):  # such readings also cover the corners of their bounding box
+            close, half_m = distance_m <= 4 * spacing_m(tree), spacing_m(tree) / 2
+            centres = grid.positions(np.argwhere(close))
+            near[close] |= ((centres >= xy.min(axis=0) - half_m) & (centres <= xy.max(axis=0) + half_m)).all(axis=1)
         if not (self.plan and self.plan.holds_any(xy)):  # what was heard only outside the building is mapped there
             return building, ~building, near & ~building
         inside = self.plan.inside.mask(grid)

@@ -31,6 +31,14 @@ def spacing_m(tree: KDTree, most: int | None = None) -> float:
     return float(np.median(tree.query(tried, [min(2, tree.n)])[0]))
 
 
+def is_scattered(tree: KDTree) -> bool:
+    """Whether places fill an area. The eighth nearest is then twice as far as the second; on a route, four times."""
+    if tree.n <= 8:
+        return True
+    second, eighth = np.median(tree.query(tree.data[:: tree.n // 2000 + 1], [3, 9])[0], axis=0)
+    return bool(eighth <= 3 * second)
+
+
 def clusters(xy: Float[np.ndarray, "points 2"], gap_m: float = SITE_GAP_M) -> Int[np.ndarray, "points"]:
     """Number the groups that gaps of more than about `gap_m` separate, the one with most points first."""
     if np.hypot(*np.ptp(xy, axis=0)) <= gap_m:

@@ -21,7 +21,7 @@ class Validator:
 
     def __init__(self, config: ConfigDict, spec: ModelSpec, maps: Maps, mesh: Mesh, state_shapes: TrainState) -> None:
         self.maps, self._all_cells = maps, not config.loss.free_space_only
-        self._scale = spec.scale
+        self._scale, self._gives_map = spec.scale, spec.stage1.traits.gives_map
         told = spec.transmitter_channel != "none" and config.train.known_transmitter_share == 1  # it knows no other way
         empty = ~maps.arrays()["sampled"].any((1, 2))
         observation = observe(maps.telling(empty | told, empty | (config.train.known_power_share == 1)), self._scale)
@@ -35,7 +35,10 @@ class Validator:
     def __call__(self, state: TrainState) -> tuple[dict[str, float], Output]:
         """The scores, named as in the metrics file, and the predictions."""
         predictions = [self._predict(state, batch) for batch in self._batches]
-        parts = [Output.from_unit(self._scale, p.final, p.dense, p.std, p.transmitter, None) for p in predictions]
+        parts = [
+            Output.from_unit(self._scale, p.final, p.dense if self._gives_map else None, p.std, p.transmitter, None)
+            for p in predictions
+        ]
         output = Output.join(parts)[: len(self.maps)]
         summary = scores.summarize(scores.measure(output, self.maps, self._all_cells))
         return {f"val_{name}": value for name, value in summary.items()}, output

@@ -42,3 +42,9 @@ def test_missing_and_truncated_files(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(InputError, match="truncated"):
             load_maps(path)
+
+
+def test_a_file_keeps_the_fingerprint_that_it_had_before_its_power_was_read(make_maps, tmp_path):
+    maps = make_maps().without("power_db", "frequency_mhz")
+    np.savez(tmp_path / "maps.npz", **maps.arrays(), power_db=20.0, frequency_mhz=900.0)
+    assert load_maps(tmp_path / "maps.npz").fingerprint() == maps.fingerprint()

@@ -112,6 +112,22 @@ def test_the_surveyed_area_is_as_symmetric_as_the_survey(save):
     assert np.ptp([*(xy.min(axis=0) - inside.min(axis=0)), *(inside.max(axis=0) - xy.max(axis=0))]) <= 32
 
 
+@pytest.mark.parametrize("apart_m", [10, 100, 200])
+def test_the_surveyed_area_keeps_to_a_road_however_far_apart_its_fixes_are(save, apart_m):
+    along = np.arange(0, 3001, apart_m)
+    rows = pd.DataFrame({"x": np.r_[along, 0 * along], "y": np.r_[0 * along, along], "dbm": -80})
+    drawn = rme_jax.predict_survey(save(rows), cell_m=16, suggest=0).coverage.map
+    inside = drawn.grid.centres()[drawn.surveyed]
+    assert 30 < np.abs(inside).min(axis=1).max() < 150
+    assert drawn.surveyed[drawn.grid.cells(np.array([[1550.0, 0.0]]))].all()
+
+
+def test_scattered_readings_survey_their_whole_square(save):
+    xy = np.random.default_rng(0).uniform(0, 1000, (30, 2))
+    drawn = rme_jax.predict_survey(save(pd.DataFrame({"x": xy[:, 0], "y": xy[:, 1], "dbm": -80}))).coverage.map
+    assert drawn.surveyed[drawn.grid.cells(np.array([xy.min(axis=0), xy.max(axis=0)]))].all()
+
+
 def test_rssi_beside_a_pci_is_that_of_a_cell(town, save):
     summary = rme_jax.predict_survey(save(town.in_degrees(town.xy, rssi=-85 - np.arange(60) % 5, pci=7))).summary
     assert (summary["quantity"], summary["threshold_db"], summary["share_above"]) == ("RSSI", -75, 0)

@@ -64,7 +64,8 @@ class Locator:
     def place(self, db: Float[np.ndarray, "scans points"]) -> Placed:
         """Place scans: levels in dBm in the order of `access_points`, NaN where not heard."""
         if db.shape[1:] != self.access_points.shape:
-            raise InputError(f"scans must have {len(self.access_points)} levels each, but their shape is {db.shape}")
+            count = len(self.access_points)
+            raise InputError(f"scans must have a level for each of the {count} access_points, not shape {db.shape}")
         strength, heard = (db - self.weakest_db).astype(np.float32), np.isfinite(db).sum(axis=1)
         odds = floor_log_odds(self.network, strength, self.floors) if self.network else np.zeros((len(db), 1))
         tried = np.argsort(np.argsort(-odds, axis=1), axis=1) < _CANDIDATES

@@ -30,7 +30,7 @@ def describe(summary: dict[str, Any]) -> list[str]:
         "not_heard": "with no service: taken as too weak to hear",
         "drifted_into_buildings": "just inside a building: taken as GPS drift",
         "deep_in_buildings": "deep inside a building: used, though only outdoors is mapped",
-        "rare_transmitters": "transmitters skipped: heard too rarely for a map of their own",
+        "rare_transmitters": "of the transmitters skipped: heard too rarely for a map",
     }
     lines += [f"  {rows[key]:,} {meaning}" for key, meaning in counts.items() if rows[key]]
     for layer in summary["layers"]:
