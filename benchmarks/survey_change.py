@@ -32,8 +32,9 @@ def mapped(rows: pd.DataFrame) -> Coverage:
 
 def as_earlier(coverage: Coverage) -> Earlier:
     """What its folder would hold. Writing one would fit every access point."""
-    offsets = dict(zip(coverage.log.devices, coverage.offsets.db.tolist(), strict=True))
-    return Earlier("", {}, coverage.map, coverage.measured, coverage.log.plane, coverage.fit.fading_db, offsets)
+    log = coverage.log
+    offsets = dict(zip(log.devices, coverage.offsets.db.tolist(), strict=True))
+    return Earlier("", {}, log.signals, coverage.map, coverage.measured, log.plane, coverage.fit.fading_db, offsets)
 
 
 def main() -> None:
@@ -51,7 +52,7 @@ def main() -> None:
                 earlier = as_earlier(mapped(rows[first]))
                 for db in RAISED_DB:
                     after = mapped(rows.assign(**{level: rows[level] + db * (rows[east] > middle)})[~first])
-                    (change,) = compare([after], [earlier])
+                    (change,), _ = compare([after], [earlier])
                     both = change.before.surveyed
                     raised = after.as_given(after.map.grid.positions(np.argwhere(both)))[:, 0] > middle
                     share = np.mean(change.verdict[both][raised] > 0 if db else change.verdict[both] != 0)

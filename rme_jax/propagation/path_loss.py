@@ -1,6 +1,6 @@
 """Path loss: the only place where geometry becomes dB.
 
-It follows the dominant path model (Wölfle, Wahl, Wildbolz and Wertz, 2004): the log-distance law along the one best
+It follows the dominant path model (Wahl, Wölfle et al., 2005): the log-distance law along the one best
 path, plus a loss for each change of direction. The shape of that loss, and the NLOS term, are our own fit.
 """
 
