@@ -44,9 +44,9 @@ def python(gradient: bool) -> Callable[[int], Work]:
         runtime.keep_compiled_code()
         model, maps = rme_jax.load(), np.load(f"one{n}.npz")
         db, building = maps["db"][0], maps["building"][0]
-        sampled = ~building & (np.random.default_rng(0).random(db.shape) < 0.02)
+        sampled = np.isfinite(db) & (np.random.default_rng(0).random(db.shape) < 0.02)
         if not gradient:
-            return lambda run: model.predict(db, sampled, maps["fine_building"][0], power_db=maps["power_db"][0])
+            return lambda run: model.predict(db, sampled, building, power_db=maps["power_db"][0])
         observation = model.observe(db, sampled, building)
 
         def mean_level(value: jax.Array, given: Observation) -> jax.Array:
@@ -103,7 +103,7 @@ def make_sparse(n: int, rng: np.random.Generator) -> None:
 
     db, building = (np.load(f"one{n}.npz")[name][0] for name in ("db", "building"))
     Image.fromarray(building).save(f"sparse{n}.png")
-    row, column = rng.permutation(np.argwhere(~building))[: 50 * n].T
+    row, column = rng.permutation(np.argwhere(np.isfinite(db)))[: 50 * n].T
     readings = {"x": 4 * column + 2, "y": 4 * (len(db) - row) - 2, "db": db[row, column]}
     pd.DataFrame(readings).to_csv(f"sparse{n}.csv", index=False)
 
@@ -114,7 +114,7 @@ def make_inputs(n: int, seed: int) -> None:
 
     for flags in (
         f"--scenario=dpm --maps={32 * n} --out=maps{n}.npz",
-        f"--scenario=dpm --maps=1 --size={side_of(n)} --fine_building --out=one{n}.npz",
+        f"--scenario=dpm --maps=1 --size={side_of(n)} --out=one{n}.npz",
         f"--scenario=walls --maps={8 * n} --size=256 --cell_m=1 --out=walls{n}.npz",
     ):
         command(f"simulate --seed={seed} {flags}")(n)(0)

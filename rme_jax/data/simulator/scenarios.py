@@ -21,6 +21,7 @@ from rme_jax.propagation.path_loss import (
 )
 from rme_jax.propagation.rays import grid, pooled, shifted
 from rme_jax.propagation.tracer import trace
+from rme_jax.scene import dilate
 from rme_jax.units import Scale
 
 MAPS_PER_CITY = 8
@@ -95,6 +96,8 @@ def simulate_city(
     frequency_mhz = REFERENCE_MHZ * jnp.where(field, 10 ** chance(-1.3, 0.6), 1.0)
 
     traced_m = city(jax.random.bits(layout), pixels, cell_m, _WALLS_OFFSET)[0] if scenario.walls else roofs_m
+    if scenario.walls:  # a sliver that only the shifted grid hits would leave open ground without a level
+        roofs_m = jnp.where(dilate(roofs_m > 0), roofs_m, traced_m)
 
     gain = functools.partial(
         _gain,

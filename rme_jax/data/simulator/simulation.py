@@ -21,7 +21,7 @@ from rme_jax.ops import backend
 from rme_jax.ops.threads import core_count
 from rme_jax.propagation.path_loss import DOMINANT_PATH, Physics
 
-VERSION = 1  # raise it whenever the same settings come to give other maps
+VERSION = 2  # raise it whenever the same settings come to give other maps
 MAX_SIDE = 4096
 MAX_CELLS = 2**31  # 19 GB of arrays
 _ACCELERATOR_PIXELS = 2**25  # traced in one call, in about 10 GB

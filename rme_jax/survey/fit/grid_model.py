@@ -127,10 +127,11 @@ class GridModel:
         `walls_explain` is quick, but rejects many maps that the model would improve. So a layer's only site (`lone`)
         skips that test, if its positions are exact enough that none lies in a building.
 
-        `whole` is a fit to these readings and more. Its trial spares the model four of its five maps.
+        `whole` is a fit to these readings and more. Its trial spares the model four of its five maps, and its grid
+        another compilation.
         """
         field, heard = fit(xy, db, censored), np.flatnonzero(~censored)
-        grid = _grid_for(xy[heard])
+        grid = whole.opinion.grid if isinstance(whole, Joined) else _grid_for(xy[heard])
         if grid is None or len(heard) < _FEWEST or (not self.always and (self.buildings is None or len(heard) > _MOST)):
             return field
         building = np.zeros(grid.shape, bool) if self.buildings is None else self.buildings.mask(grid)

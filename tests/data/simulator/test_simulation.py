@@ -11,6 +11,7 @@ from rme_jax.data.maps_file import load_maps
 from rme_jax.data.simulator import Simulation, run_simulation, simulate
 from rme_jax.data.simulator import simulation as simulator
 from rme_jax.errors import InputError
+from rme_jax.scene import dilate
 
 MIXED = Simulation(160, 24, 40, cell_m=2.0, scenario="mixed")
 
@@ -100,3 +101,8 @@ def test_broad_maps_lie_in_the_real_city_and_record_their_transmitters(tmp_path)
     for db, places, powers in zip(street.db, street.transmitter, street.power_db, strict=True):
         for place, power in zip(places[np.isfinite(powers)], powers, strict=False):
             assert not db[*place.round().astype(int).clip(0, 31)] < power - 47.87 - 25 * np.log10(3)
+
+
+def test_only_pixels_beside_a_building_are_walls():
+    maps = simulate(Simulation(64, 64, 64, cell_m=1.0, scenario="walls", seed=77))
+    assert np.isnan(maps.db).any() and dilate(maps.building)[np.isnan(maps.db)].all()

@@ -184,6 +184,7 @@ def test_validation_asks_the_grid_model_once_a_fold_and_weighs_it_without_the_hi
     assert len(fitting.calls) == 5 + 5
     rest = fit.only(fit.evidence.xy[:, 0] < 150).sites[0]
     np.testing.assert_array_equal(rest.field.trial.xy, rest.xy)
+    assert rest.field.opinion.grid == fit.sites[0].field.opinion.grid
 
 
 @pytest.mark.parametrize(("wall_db", "drift", "asked"), [(0, True, False), (25, True, True), (0, False, True)])
