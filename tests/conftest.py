@@ -15,7 +15,7 @@ from rme_jax.data.maps import Maps
 os.environ.setdefault("RME_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "rme_jax"))
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # JAX_PLATFORMS=cuda,cpu runs the tests on a GPU
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")  # compiling is most of the tests' time
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # compiling is most of the tests' time
 jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])  # a pytest plugin has imported JAX already
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_matmul_precision", None if os.environ["JAX_PLATFORMS"] == "cpu" else "highest")
