@@ -5,7 +5,7 @@ import pytest
 
 from rme_jax import InputError, load
 from rme_jax.config import preset
-from rme_jax.data.simulator import Simulation, run_simulation
+from rme_jax.data.simulator import Simulation, simulate
 from rme_jax.evaluation import radiounet
 from rme_jax.inference.estimator import Estimator
 from rme_jax.nets import Estimate, ModelSpec, Prediction, TwoStage
@@ -81,10 +81,11 @@ def test_it_refuses_other_cells_powers_and_frequencies(model):
 
 
 def test_the_shipped_weights_need_no_samples_gain_from_some_and_take_black_ones_for_walls():
-    maps, model = run_simulation(Simulation(4, 64, 64, cell_m=1.0, scenario="walls", seed=77)), load("radiomapseer")
+    maps, model = simulate(Simulation(64, 64, 64, cell_m=1.0, scenario="walls", seed=77)), load("radiomapseer")
+    maps = maps.read(np.arange(0, 64, 8))  # one of each city
     db = np.nan_to_num(maps.db, nan=-147)
     anywhere = np.random.default_rng(0).random(db.shape) < 0.025
-    anywhere[np.isnan(maps.db) & (np.cumsum(np.isnan(maps.db).reshape(4, -1), 1).reshape(db.shape) < 4)] = True
+    anywhere[np.isnan(maps.db) & (np.cumsum(np.isnan(maps.db).reshape(8, -1), 1).reshape(db.shape) < 4)] = True
 
     def error(sampled, levels=db):
         out = model.predict(levels, sampled, maps.building, transmitter=maps.transmitter)

@@ -1,6 +1,7 @@
 import argparse
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -105,4 +106,4 @@ def test_broad_maps_lie_in_the_real_city_and_record_their_transmitters(tmp_path)
 
 def test_only_pixels_beside_a_building_are_walls():
     maps = simulate(Simulation(64, 64, 64, cell_m=1.0, scenario="walls", seed=77))
-    assert np.isnan(maps.db).any() and dilate(maps.building)[np.isnan(maps.db)].all()
+    assert np.isnan(maps.db).any() and dilate(jnp.asarray(maps.building))[np.isnan(maps.db)].all()
