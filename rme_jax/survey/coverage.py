@@ -79,7 +79,8 @@ class Drawing:
         near = depth_m[rim:-rim, rim:-rim] > max(min(0.75 * margin_m, margin_m - 2 * grid.cell_m), 0)
         distance_m = distance_m[rim:-rim, rim:-rim]
         if is_scattered(tree := KDTree(xy)):  # such readings also cover the corners of their bounding box
-            close, half_m = distance_m <= 4 * spacing_m(tree), spacing_m(tree) / 2
+            apart_m = spacing_m(tree)
+            close, half_m = distance_m <= 4 * apart_m, apart_m / 2
             centres = grid.positions(np.argwhere(close))
             near[close] |= ((centres >= xy.min(axis=0) - half_m) & (centres <= xy.max(axis=0) + half_m)).all(axis=1)
         if not (self.plan and self.plan.holds_any(xy)):  # what was heard only outside the building is mapped there

@@ -120,7 +120,7 @@ class GridModel:
         censored: Bool[np.ndarray, "places"],
         mast: Float[np.ndarray, "2"] | None,
         lone: bool,
-        whole: Field | Joined | None = None,
+        whole: Field | Joined | None,
     ) -> Field | Joined:
         """The field that `fit` gives, blended with the model's map where that is likely to help.
 
@@ -139,7 +139,8 @@ class GridModel:
         if building.all() or not (asked or walls_explain(grid, building, xy[heard], db[heard]) > _EXPLAINED):
             return field
 
-        if "fine_building" in getattr(self._model, "reads", ()) and self.buildings is not None:
+        reads = getattr(self._model, "reads", ())  # loads the model once, before the threads ask it
+        if self.buildings is not None and "fine_building" in reads:
             factor = 4 if grid.shape[0] <= 128 else 2
             side = grid.shape[0] * factor
             building = self.buildings.mask(Grid(grid.west, grid.north, grid.cell_m / factor, (side, side)))

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 
 from rme_jax.errors import InputError
 from rme_jax.files import StrPath
+from rme_jax.survey.places import spacing_m
 from rme_jax.survey.read.entries import Entries, read_entries
 from rme_jax.survey.read.flags import Flags
 from rme_jax.survey.read.formats import read_tables
@@ -91,9 +92,8 @@ def _with_positions(part: Entries, flags: Flags) -> Entries:
     if len(given := values[np.isfinite(values).all(axis=1) & values.any(axis=1)]):
         low, high = np.quantile(given, [0.05, 0.95], axis=0)
         degrees |= np.abs([low, high]).max() <= 180 and 0 < (high - low).max() < 1  # too small a survey for metres
-        places = np.unique(given, axis=0)
-        if (high - low).max() >= 1 and np.median(KDTree(places).query(places, 2)[0][:, 1]) > _WIDEST_GAP_DEGREES:
-            degrees = False
+        if degrees and (high - low).max() >= 1:
+            degrees = spacing_m(KDTree(np.unique(given, axis=0))) <= _WIDEST_GAP_DEGREES
     degrees = degrees and not np.mean(np.abs(values) > 360) > 0.2
     positions = dataclasses.replace(part.positions, crs=WGS84 if degrees else None)
     check_positions(part.table.source, positions, latitude_named=bool(flags.y))
